@@ -1,0 +1,1 @@
+"""From corpora to packed batches of token ids."""

@@ -1,0 +1,1 @@
+"""Searches over any step function (paper, section 6.1)."""

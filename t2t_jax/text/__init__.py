@@ -1,0 +1,1 @@
+"""Reading and cleaning users' text."""

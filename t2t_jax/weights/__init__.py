@@ -1,0 +1,1 @@
+"""Checkpoints, model folders and other toolkits' formats."""
