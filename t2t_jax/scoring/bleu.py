@@ -66,10 +66,12 @@ def moses_tokenize(lines: Sequence[str], style: str, lang: str) -> list[str]:
     normalizer, tokenizer = MosesPunctNormalizer(lang), MosesTokenizer(lang)
     if style == "multi30k":
         return [tokenizer.tokenize(normalizer.normalize(line.lower()), return_str=True) for line in lines]
-    plain = (normalizer.replace_unicode_punct(line).replace("„", '"') for line in lines)
-    return [
-        re.sub(r"(\S)-(\S)", r"\1 ##AT##-##AT## \2", tokenizer.tokenize(x, return_str=True)) for x in plain
-    ]
+    tokenized = []
+    for line in lines:
+        text = tokenizer.tokenize(normalizer.replace_unicode_punct(line).replace("„", '"'), return_str=True)
+        text = re.sub(r"([^\s.])\.$", r"\1 .", text)  # Moses splits a final "usw."; sacremoses does not
+        tokenized.append(re.sub(r"(\S)-(\S)", r"\1 ##AT##-##AT## \2", text))
+    return tokenized
 
 
 def _standard_metric(lang: str) -> BLEU:

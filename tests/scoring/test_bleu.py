@@ -1,0 +1,153 @@
+import functools
+import gzip
+import json
+import subprocess
+import sys
+from unittest.mock import Mock
+
+import pytest
+from sacrebleu.metrics import BLEU
+
+from t2t_jax.errors import InputError
+from t2t_jax.scoring.bleu import moses_tokenize, score_translations
+
+OUTPUT = ["Ein Hund rennt über das Gras.", "Zwei Männer stehen vor einem roten Haus."]
+REFERENCE = ["Ein Hund rennt über das Gras.", "Eine Frau mit ½ Apfel sitzt auf einer Bank."]
+
+tokenize_once = functools.cache(moses_tokenize)  # the WMT22 tests share their slowest step
+
+
+def lines(path):
+    data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+    return tuple(data.decode().removesuffix("\n").split("\n"))
+
+
+def wmt22(real_data, *names):
+    return [lines(real_data / "bleu" / f"wmt22.{name}.de") for name in names]
+
+
+def test_one_right_and_one_wrong_sentence_score_as_in_the_sacrebleu_command(tmp_path):
+    for name, text in ("hyp", OUTPUT), ("ref", REFERENCE):
+        (tmp_path / name).write_text("\n".join(text) + "\n", encoding="utf-8")
+    command = [sys.executable, "-m", "sacrebleu", "ref", "-i", "hyp", "-m", "bleu", "chrf", "-w", "8"]
+    printed = subprocess.run([*command, "--confidence"], cwd=tmp_path, capture_output=True, check=True)
+    bleu, chrf = json.loads(printed.stdout)
+    mean, half = bleu["confidence_mean"], bleu["confidence_var"]
+
+    result = score_translations(OUTPUT, REFERENCE, confidence=True)
+    assert 0 < result["bleu"] < 100
+    assert json.loads(json.dumps(result)) == {
+        "bleu": pytest.approx(bleu["score"]),
+        "chrf": pytest.approx(chrf["score"]),
+        "signature": bleu["signature"],
+        "lines": 2,
+        "bleu_interval": pytest.approx([max(mean - half, 0), min(mean + half, 100)]),
+    }
+
+
+def test_references_reach_the_scorer_untouched():
+    long = " ".join(f"w{i}" for i in range(300))
+    assert score_translations([long], [long])["bleu"] == pytest.approx(100)
+    assert score_translations([long[: len(long) // 2]], [long])["bleu"] < 50
+    assert score_translations(["a b c d 1⁄2"], ["a b c d ½"])["bleu"] < 99
+
+
+def test_any_of_several_references_may_match():
+    result = score_translations(OUTPUT, REFERENCE, OUTPUT)
+    assert result["bleu"] == pytest.approx(100)
+    assert "nrefs:2" in result["signature"]
+
+
+def test_blank_output_scores_zero_with_a_zero_interval():
+    result = score_translations(["", ""], REFERENCE, confidence=True)
+    assert (result["bleu"], result["bleu_interval"]) == (0, [0, 0])
+
+
+@pytest.mark.parametrize("lang", ["zh", "zh-CN"])
+def test_chinese_gets_its_own_tokenizer(lang):
+    result = score_translations(["我喜欢吃红苹果"], ["我喜欢吃红草莓"], lang=lang)
+    assert "tok:zh" in result["signature"]
+    assert result["bleu"] > 0
+
+
+def test_japanese_without_mecab_counts_characters_and_says_so(monkeypatch, caplog):
+    monkeypatch.setattr("sacrebleu.tokenizers.tokenizer_ja_mecab.MeCab", None)
+    assert "tok:char" in score_translations(["猫が好きです"], ["犬が好きです"], lang="ja")["signature"]
+    assert "sacrebleu[ja]" in caplog.text
+
+
+@pytest.mark.parametrize("style", ["paper", "multi30k"])
+def test_other_styles_are_labelled_and_keep_the_standard_score(style):
+    output, reference = ["Ein Mann im T-Shirt liest ein Buch."], ["Ein Mann im T-Shirt liest EIN Heft."]
+    standard = score_translations(output, reference)
+    result = score_translations(output, reference, style=style, lang="de", confidence=True)
+    assert result["style"] == style
+    assert "not sacreBLEU" in result["signature"]
+    assert (result["sacrebleu"], result["sacrebleu_signature"]) == (standard["bleu"], standard["signature"])
+    assert result["bleu"] > standard["bleu"]
+    assert result["bleu_interval"] == pytest.approx([result["bleu"]] * 2, abs=1e-3)
+
+
+def test_paper_style_is_not_smoothed():
+    result = score_translations(["a b c x e"], ["a b c d e"], style="paper", lang="en")
+    assert result["bleu"] == 0 < result["sacrebleu"]
+
+
+def test_paper_style_splits_hyphens_without_overlap_and_the_last_full_stop():
+    assert moses_tokenize(["„a-b-c“ usw. usw.", "Na…"], "paper", "de") == [
+        "&quot; a ##AT##-##AT## b-c &quot; usw. usw .",
+        "Na ...",
+    ]
+
+
+def test_multi30k_style_lowers_normalises_and_escapes():
+    assert moses_tokenize(["Ein „T-Shirt“ – Rot."], "multi30k", "de") == ["ein &quot; t-shirt &quot; - rot ."]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "message"),
+    [
+        ((OUTPUT, REFERENCE, REFERENCE[:1]), {}, "2 hypotheses, but 1 lines in reference 2"),
+        (([], []), {}, "no hypotheses"),
+        ((OUTPUT,), {}, "no references"),
+        ((OUTPUT, "ab"), {}, "list of lines"),
+        ((OUTPUT, REFERENCE), {"style": "paper"}, "needs the target language"),
+        ((OUTPUT, REFERENCE), {"style": "moses"}, "choose from sacrebleu, paper, multi30k"),
+    ],
+)
+def test_mistakes_are_refused(arguments, options, message):
+    with pytest.raises(InputError, match=message):
+        score_translations(*arguments, **options)
+
+
+@pytest.mark.parametrize(
+    ("system", "bleu", "chrf", "paper"),
+    [("hyp.Online-B", 38.368524, 64.640103, 39.46), ("hyp.OpenNMT", 35.685104, 62.134863, 36.55)],
+)
+def test_wmt22_systems_get_their_known_scores(real_data, monkeypatch, system, bleu, chrf, paper):
+    monkeypatch.setattr("t2t_jax.scoring.bleu.moses_tokenize", tokenize_once)
+    result = score_translations(*wmt22(real_data, system, "ref.A"), style="paper", lang="de")
+    assert (result["sacrebleu"], result["chrf"]) == pytest.approx((bleu, chrf), abs=1e-6)
+    assert round(result["bleu"], 2) == paper
+
+
+def test_wmt22_against_two_references_gets_its_known_score(real_data, monkeypatch):
+    monkeypatch.setattr("t2t_jax.scoring.bleu.CHRF", Mock())  # slow, and has no known value here
+    result = score_translations(*wmt22(real_data, "hyp.Online-B", "ref.A", "ref.B"))
+    assert result["bleu"] == pytest.approx(52.315300, abs=1e-6)
+
+
+def test_paper_style_counts_the_tokens_that_moses_does(real_data):
+    texts = [tokenize_once(text, "paper", "de") for text in wmt22(real_data, "hyp.Online-B", "ref.A")]
+    assert [len(" ".join(text).split()) for text in texts] == [40_388, 40_369]
+
+
+def test_newstest2014_has_its_known_token_count(real_data):
+    tokenize = BLEU().tokenizer
+    assert sum(len(tokenize(x).split()) for x in lines(real_data / "wmt/newstest2014.en-de.de")) == 62_688
+
+
+def test_multi30k_style_turns_the_raw_reference_into_the_published_one(real_data):
+    raw = lines(real_data / "multi30k/test_2016_flickr.de.gz")
+    published = lines(real_data / "multi30k/test_2016_flickr.lc.norm.tok.de")
+    assert moses_tokenize(raw, "multi30k", "de") == list(published)
