@@ -84,14 +84,17 @@ def write_json(location: PathLike, content: Any) -> None:
     write(location, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
 
 
-def read(file: Path, digest: str | None = None) -> bytes:
-    """A stored file's content, checked against the SHA-256 that was recorded for it."""
+def check(file: Path, digest: str | None = None) -> None:
+    """Makes sure that a stored file is there, with the SHA-256 that was recorded for it."""
     if not file.exists():
         raise InputError(f"{file}: is missing")
-    content = file.read_bytes()
-    if digest and hashlib.sha256(content).hexdigest() != digest:
+    if digest and sha256(file) != digest:
         raise InputError(f"{file}: is damaged or was replaced (its hash is not the recorded one)")
-    return content
+
+
+def read(file: Path, digest: str | None = None) -> bytes:
+    check(file, digest)
+    return file.read_bytes()
 
 
 def read_json(file: Path, *keys: str) -> dict[str, Any]:
