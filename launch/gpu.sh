@@ -1,0 +1,51 @@
+#!/usr/bin/env bash
+set -euo pipefail
+
+usage() {
+  cat <<'END'
+Train on this machine's NVIDIA GPUs, installing this checkout first if need be.
+
+Usage: gpu.sh [OPTION]... CONFIG --workdir DIR [TRAIN OPTION]...
+
+Options, before CONFIG
+  --gpus LIST    Use only these GPUs, such as 0,1. Default: all
+  --venv DIR     The environment to use or create. Default: .venv-gpu in this checkout
+  --python PATH  The Python, 3.11 or newer, to create it with. Default: python3
+  --dry-run      Print the commands and run none
+
+The rest goes to `t2t-jax train`. Ctrl-C saves a checkpoint, and the same command resumes.
+END
+}
+
+die() { echo "gpu.sh: $*" >&2; exit 2; }
+
+run() {
+  if ((dry_run)); then printf '%q ' "$@" && echo; else "$@"; fi
+}
+
+checkout=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+gpus='' venv=$checkout/.venv-gpu python=python3 dry_run=0
+while [[ ${1-} == -* ]]; do
+  case $1 in
+    -h | --help) usage && exit ;;
+    --dry-run) dry_run=1 ;;
+    --*=*) set -- "$1" "${1%%=*}" "${1#*=}" "${@:2}" ;;
+    --gpus | --venv | --python)
+      (($# > 1)) || die "$1 needs a value"
+      printf -v "${1#--}" %s "$2"
+      shift
+      ;;
+    *) die "unknown option $1; options for t2t-jax go after CONFIG" ;;
+  esac
+  shift
+done
+(($#)) || die "needs CONFIG --workdir DIR; see --help"
+for word; do [[ $word != --dry-run ]] || die "--dry-run goes before CONFIG"; done
+
+if [[ ! -x $venv/bin/t2t-jax ]]; then
+  run "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' ||
+    die "$python is not Python 3.11 or newer; name one with --python"
+  run "$python" -m venv "$venv"
+  run "$venv/bin/python" -m pip install --editable "${checkout}[cuda,wmt]"
+fi
+run exec env ${gpus:+"CUDA_VISIBLE_DEVICES=$gpus"} "$venv/bin/t2t-jax" train "$@" --device gpu

@@ -1,0 +1,264 @@
+"""The launch scripts, with a PATH that holds only stand-ins and basic tools, so no real gcloud."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the workers' commands need Linux")
+
+LAUNCH = Path(__file__).parents[1] / "launch"
+WORKDIR = """gs://bucket/Ann's "best" run  $HOME `id` & \\ *"""
+TRAIN = ["base_ende", "--workdir", WORKDIR, "--set", "train.steps=3"]
+TOOLS = "awk bash cat cp dirname env flock grep gzip mkdir mktemp mv paste rm sed sort tail tar true"
+
+# A TPU is the file `state` and a home folder for each of two workers. Only documented flags are accepted.
+GCLOUD = r"""
+[[ $1/$2/$3 == compute/tpus/tpu-vm ]] || exit 64
+verb=$4 && shift 4
+for word; do
+  case $verb:$word in
+    ssh:--command=*) remote=${word#*=} ;;
+    create:--accelerator-type=* | create:--version=* | create:--spot | create:--service-account=*) ;;
+    ssh:--worker=all | scp:--worker=all | 'list:--format=value(name.basename(),state)') ;;
+    *:--zone=* | *:--project=* | *:--quiet) ;;
+    *:-*) echo "unrecognized argument $word" >&2 && exit 64 ;;
+  esac
+done
+cd "$CLOUD"
+fail() { echo "ERROR: $1" >&2 && exit 1; }
+if [[ -s $verb.error ]]; then error=$(<"$verb.error") && rm "$verb.error" && fail "$error"; fi
+case $verb in
+  list) printf 'ende-2\tREADY\n' && if [[ -f state ]]; then printf 'ende\t%s\n' "$(<state)"; fi ;;
+  create) mkdir tpu tpu/0 tpu/1 && echo READY >state && echo create >>events ;;
+  delete) rm state && rm -r tpu && echo delete >>events ;;
+  scp) cp "$1" tpu/0 && cp "$1" tpu/1 ;;
+  ssh)
+    [[ $(<state) == READY ]] || fail "not READY"
+    on() { cd "$CLOUD/tpu/$1" && HOME=$PWD WORKER=$1 exec bash -c "$remote"; }
+    on 0 & first=$!
+    on 1 & second=$!
+    wait $first; status=$?
+    wait $second && exit $status ;;
+  *) exit 64 ;;
+esac
+"""
+
+# Each worker's nth start does the nth word of FATES.
+T2T_JAX = r"""
+cd "$CLOUD" && worker=${WORKER-0}
+printf '%s\n' "$@" >"arguments.$worker"
+echo "${CUDA_VISIBLE_DEVICES-all}" >gpus
+starts=0 && [[ -f starts.$worker ]] && starts=$(<"starts.$worker")
+read -ra fates <<<"$FATES"
+trap 'echo saved >"checkpoint.$worker"; exit 143' TERM
+[[ ${fates[starts]} == peer-dies ]] && trap '' TERM
+echo "worker $worker, start $starts"
+echo $((starts + 1)) >"starts.$worker"
+while [[ $WORKER ]] && ! grep -qsx $((starts + 1)) "starts.$((1 - worker))"; do sleep 5; done
+case ${fates[starts]}:$worker in
+  preempted:0) echo PREEMPTED >state.new && mv state.new state ;;
+  deleted:0) rm state ;;
+  peer-dies:0) exit 1 ;;
+  peer-dies:1 | endless:*) until [[ -f finish ]]; do sleep 20; done ;;
+  preempted:1 | deleted:1) while grep -qs READY state; do sleep 5; done; exit 143 ;;
+  *) exit "${fates[starts]}" ;;
+esac
+"""
+
+STAND_INS = {
+    "gcloud": GCLOUD,
+    "t2t-jax": T2T_JAX,
+    # Seconds become milliseconds.
+    "sleep": f'printf -v time 0.%03d "$1" && exec {shutil.which("sleep")} "$time"',
+    "sudo": "",
+    "python3": r"""
+        case $* in
+          "-c "*) exit "${OLD_PYTHON-0}" ;;
+          "-m venv "*) mkdir -p "$3/bin" && cp "$0" "$3/bin/python" ;;
+          "-m pip install --quiet --target uv uv") mkdir -p uv/bin && cp "$PATH/uv" uv/bin ;;
+          "-m pip install --editable "*"[cuda,wmt]")
+            cp "$PATH/t2t-jax" "${0%/*}" && echo pip >>"$CLOUD/events" ;;
+          *) exit 64 ;;
+        esac""",
+    "uv": r"""
+        case $* in
+          "venv "*"--python 3.12 venv") mkdir -p venv/bin ;;
+          "pip install "*"./src[tpu,wmt]") [[ -f src/setup.cfg ]] && cp "$PATH/t2t-jax" venv/bin ;;
+          *) exit 64 ;;
+        esac""",
+    "srun": 'while [[ $1 == -* ]]; do shift; done; exec "$@"',
+    "squeue": 'echo "$JOB_STATE"',
+    "scontrol": 'echo "$*" >>"$CLOUD/events"',
+}
+
+
+class Cloud:
+    def __init__(self, folder):
+        self.folder, tools = folder, folder / "bin"
+        tools.mkdir()
+        for tool in TOOLS.split():
+            (tools / tool).symlink_to(shutil.which(tool))
+        for tool, body in STAND_INS.items():
+            (tools / tool).write_text(f"#!/usr/bin/env bash\n{body}\n")
+            (tools / tool).chmod(0o755)
+        self.env = {"PATH": str(tools), "CLOUD": str(folder), "HOME": str(folder), "USER": "ann"}
+
+    def launch(self, script, *arguments, status=0, **env):
+        done = subprocess.run(
+            [LAUNCH / script, *arguments], env=self.env | env, capture_output=True, text=True, timeout=120
+        )
+        assert done.returncode == status, done.stderr
+        return done.stdout + done.stderr
+
+    def tpu(self, command, *options, train=TRAIN, **keywords):
+        return self.launch("tpu.sh", command, "ende", "--zone=us-west4-a", *options, "--", *train, **keywords)
+
+    def lines(self, name):
+        path = self.folder / name
+        return path.read_text().splitlines() if path.exists() else []
+
+    def starts(self):
+        return [int(*self.lines(f"starts.{worker}")) for worker in (0, 1)]
+
+
+@pytest.fixture
+def cloud(tmp_path):
+    yield Cloud(tmp_path)
+    (tmp_path / "finish").touch()
+
+
+def test_scripts_pass_shellcheck():
+    shellcheck = shutil.which("shellcheck", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    subprocess.run([shellcheck, *LAUNCH.iterdir()], check=True)
+
+
+@pytest.mark.parametrize("script", ["tpu.sh", "gpu.sh", "slurm.sbatch"])
+def test_help_is_shown_on_request_and_named_when_arguments_are_missing(cloud, script):
+    assert "Usage:" in cloud.launch(script, "--help")
+    assert "see --help" in cloud.launch(script, status=2)
+
+
+def test_preempted_tpu_is_replaced_and_gets_the_same_arguments(cloud):
+    output = cloud.tpu("train", "--spot", "--retries=0", FATES="preempted 0")
+    assert cloud.lines("events") == ["create", "delete", "create", "delete"]
+    assert cloud.lines("arguments.0") == cloud.lines("arguments.1") == ["train", *TRAIN, "--device", "tpu"]
+    assert f"finished: {WORKDIR}" in output
+
+
+@pytest.mark.parametrize(("fates", "status", "starts"), [("2", 2, 1), ("1 1", 1, 2), ("143 143 0", 0, 3)])
+def test_only_crashes_use_up_retries_and_the_tpu_is_deleted_however_the_run_ends(
+    cloud, fates, status, starts
+):
+    output = cloud.tpu("train", "--retries", "1", FATES=fates, status=status)
+    assert cloud.starts() == [starts, starts]
+    assert cloud.lines("events") == ["create", "delete"]
+    assert f"worker 1, start {starts - 1}" in output
+
+
+def test_worker_that_hangs_after_its_peer_dies_is_killed_before_the_restart(cloud):
+    cloud.tpu("train", "--keep", FATES="peer-dies 0")
+    assert cloud.starts() == [2, 2]
+    assert cloud.lines("events") == ["create"]
+
+
+def test_tpu_deleted_by_hand_is_not_created_again(cloud):
+    assert "was deleted" in cloud.tpu("train", FATES="deleted", status=2)
+    assert cloud.lines("events") == ["create"]
+
+
+def test_create_waits_for_capacity_but_not_for_quota(cloud):
+    (cloud.folder / "create.error").write_text("Quota limit has been exceeded")
+    assert "Quota" in cloud.tpu("create", status=1)
+    (cloud.folder / "create.error").write_text("There is no more capacity in the zone")
+    cloud.tpu("create")
+    assert cloud.lines("events") == ["create"]
+
+
+def test_run_outlives_its_session_is_never_doubled_and_saves_when_stopped(cloud):
+    cloud.env["FATES"] = "endless 0"
+    for command in ["create", "install", "run", "resume"]:
+        cloud.tpu(command)
+    assert "already going" in cloud.tpu("run", status=1)
+    assert "other arguments" in cloud.tpu("train", train=["big_ende", "--workdir=gs://b/big"], status=2)
+    while cloud.starts() != [1, 1]:
+        assert cloud.tpu("status").count("[running]") == 2
+    cloud.tpu("stop")
+    assert cloud.lines("checkpoint.0") == cloud.lines("checkpoint.1") == ["saved"]
+    assert cloud.tpu("status").count("[exit-143]") == 2
+    cloud.tpu("train")
+    assert cloud.starts() == [2, 2]
+
+
+def test_logs_follow_every_worker(cloud):
+    cloud.tpu("create")
+    (cloud.folder / "bin/tail").unlink()
+    (cloud.folder / "bin/tail").symlink_to(shutil.which("echo"))
+    output = cloud.tpu("logs")
+    assert all(f"-F {cloud.folder}/tpu/{worker}/t2t-jax/train.log" in output for worker in (0, 1))
+
+
+@pytest.mark.parametrize(
+    ("kind", "flags"),
+    [
+        ("v4-8", "--accelerator-type=v4-8 --version=tpu-ubuntu2204-base"),
+        ("v5e-16", "--accelerator-type=v5litepod-16 --version=v2-alpha-tpuv5-lite"),
+        ("v5p-8", "--accelerator-type=v5p-8 --version=v2-alpha-tpuv5"),
+        ("v6e-8", "--accelerator-type=v6e-8 --version=v2-alpha-tpuv6e"),
+    ],
+)
+def test_tpu_dry_run_prints_every_step_and_needs_no_gcloud(cloud, kind, flags):
+    (cloud.folder / "bin/gcloud").unlink()
+    output = cloud.tpu("train", "--dry-run", "--type", kind, "--spot", "--project", "p")
+    assert f"tpu-vm create ende {flags} --spot --zone=us-west4-a --project=p" in output
+    words = shlex.split(output)
+    verbs = [words[index + 1] for index, word in enumerate(words) if word == "tpu-vm"]
+    assert verbs == ["list", "create", "ssh", "ssh", "scp", "ssh", "ssh", "ssh", "delete"]
+
+
+@pytest.mark.parametrize(
+    ("options", "train", "message"),
+    [
+        ([], ["base_ende"], "--workdir"),
+        ([], ["base_ende", "--workdir", "runs/a"], "would be deleted with the TPU"),
+        ([], ["mine.toml", "--workdir", "gs://b/a"], "configs/"),
+        (["--type", "v9-8"], TRAIN, "--runtime"),
+        (["--retries", "many"], TRAIN, "needs a number"),
+        (["--set", "train.steps=3"], TRAIN, "go after --"),
+    ],
+)
+def test_mistakes_are_reported_before_anything_is_rented(cloud, options, train, message):
+    assert message in cloud.tpu("train", *options, train=train, status=2)
+    assert cloud.lines("events") == []
+
+
+def test_gpu_script_installs_once_and_passes_on_arguments_and_status(cloud):
+    venv = cloud.folder / "Ann's venv"
+    cloud.launch("gpu.sh", "--venv", venv, "--gpus", "0,1", *TRAIN, FATES="143 0", status=143)
+    assert cloud.lines("gpus") == ["0,1"]
+    cloud.launch("gpu.sh", f"--venv={venv}", *TRAIN, FATES="143 0")
+    assert cloud.lines("gpus") == ["all"]
+    assert cloud.lines("arguments.0") == ["train", *TRAIN, "--device", "gpu"]
+    assert cloud.lines("events") == ["pip"]
+
+
+def test_gpu_script_creates_nothing_in_a_dry_run_or_with_an_old_python(cloud):
+    venv = cloud.folder / "venv"
+    output = cloud.launch("gpu.sh", "--dry-run", "--venv", venv, *TRAIN)
+    assert shlex.split(output)[-len(TRAIN) - 3 :] == ["train", *TRAIN, "--device", "gpu"]
+    assert "3.11" in cloud.launch("gpu.sh", "--venv", venv, *TRAIN, OLD_PYTHON="1", status=2)
+    assert not venv.exists()
+
+
+@pytest.mark.parametrize(
+    ("status", "state", "events"),
+    [(143, "RUNNING", ["requeue 7"]), (143, "COMPLETING", []), (0, "RUNNING", []), (2, "RUNNING", [])],
+)
+def test_slurm_job_requeues_only_after_the_time_limit_warning(cloud, status, state, events):
+    cloud.launch("slurm.sbatch", *TRAIN, status=status, FATES=str(status), SLURM_JOB_ID="7", JOB_STATE=state)
+    assert cloud.lines("events") == events
+    assert cloud.lines("arguments.0") == ["train", *TRAIN, "--device", "gpu"]
