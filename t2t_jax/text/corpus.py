@@ -20,7 +20,7 @@ __all__ = ["FORMATS", "Pair", "ReadOptions", "read_aligned", "read_corpus", "rea
 FORMATS = ("text", "sgml", "tsv", "csv", "jsonl", "tmx")
 _PROLOGUE = r"\s*(<[?!](--.*?--|[^>]*)>\s*)*+"
 _SIGNATURES = {
-    "tmx": rf"{_PROLOGUE}(<tmx\b)|[^>]*>?\s*<!DOCTYPE tmx",
+    "tmx": rf"{_PROLOGUE}<tmx\b|\s*(<\?xml[^>]*>\s*)?<!DOCTYPE tmx",
     "sgml": rf"{_PROLOGUE}(<(srcset|refset|tstset|mteval|seg)\b|<doc\b[^>]*>\s*(<\w+>\s*)*<seg\b)",
     "xml": r"\s*<(\?xml|!DOCTYPE html)",
     "jsonl": r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:',
@@ -53,7 +53,7 @@ def read_corpus(paths: Sequence[str], options: ReadOptions = ReadOptions()) -> I
                 f"{names} look like two tables; give each as a corpus of its own, "
                 "or --corpus-format text if they are aligned lines"
             )
-        rows = _align([_one_side(path, options.encoding, kind) for path in paths], paths)
+        rows = _align(paths, options.encoding, kind)
         pairs = (Pair(source, target, line) for line, (source, target) in enumerate(rows, 1))
     if (first := next(pairs, None)) is None:
         raise InputError(f"{names}: no sentence pairs")
@@ -67,17 +67,18 @@ def read_sentences(path: str | os.PathLike, encoding: str | None = None) -> Iter
 
 def read_aligned(paths: Sequence[str], encoding: str | None = None) -> Iterator[tuple[str, ...]]:
     """The sentences of several files side by side, less the blank lines that end them all."""
-    return _align([read_sentences(path, encoding) for path in paths], paths)
+    return _align(paths, encoding, None)
 
 
-def _align(sides: Sequence[Iterator[str]], paths: Sequence[str]) -> Iterator[tuple[str, ...]]:
+def _align(paths: Sequence[str], encoding: str | None, kind: str | None) -> Iterator[tuple[str, ...]]:
     if list(paths).count("-") > 1:
         raise InputError("standard input can stand for only one of the files")
+    sides = [_one_side(path, encoding, kind) for path in paths]
     done, missing = 0, [0] * len(paths)
     for number, row in enumerate(zip_longest(*sides), 1):
         if ended := None in row:
             missing = [count + (text is None) for count, text in zip(missing, row, strict=True)]
-        if not "".join(filter(None, row)).strip():
+        if (not row[0] or row[0].isspace()) and not "".join(filter(None, row)).strip():
             continue  # Held back until a sentence follows.
         if ended:
             counts = (
@@ -115,7 +116,7 @@ def _one_side(path: str | os.PathLike, encoding: str | None, kind: str | None) -
     kind, name = kind or found, display_name(path)
     if kind not in (None, "text", "sgml"):
         raise InputError(f"{name} holds {str(kind).upper()}, but one side of a corpus is plain text or SGML")
-    yield from sgml_segments(lines, name) if kind == "sgml" else lines
+    return sgml_segments(lines, name) if kind == "sgml" else lines
 
 
 def _both_sides(path: str, options: ReadOptions) -> Iterator[tuple[str, str, int]]:
@@ -146,7 +147,9 @@ def _json_records(lines: Iterable[str], name: str) -> Iterator[Record]:
             texts = {key: text or "" for key, text in record.items() if isinstance(text, str | None)}
             "".join(texts.values()).encode()  # An escape can spell half a character.
         except (ValueError, RecursionError) as error:
-            cause = getattr(error, "msg", error)
+            cause = str(getattr(error, "msg", error))
+            if line.lstrip().startswith("["):
+                cause = "convert an array with: jq -c '.[]'"
             raise InputError(
                 f"{name}, line {number}: JSON Lines needs one object a line ({cause})"
             ) from error

@@ -44,13 +44,11 @@ def split_lines(texts: Iterable[str], name: str) -> Iterator[list[str]]:
         if not count and "\n" not in rest and (text is None or _too_long(rest)):
             ending = "\r"
         *lines, rest = rest.split(ending)
-        if text is None and rest:
+        if rest and (text is None or _too_long(rest)):
             lines.append(rest)
-        # A piece is far shorter than the limit, so only a line that spans pieces can exceed it.
-        for index, line in ((0, lines[0] if lines else ""), (len(lines), rest)):
-            if _too_long(line):
-                raise InputError(f"{name}, line {count + index + 1}: longer than the limit of 1 MB")
         for number, line in enumerate(lines, count + 1):
+            if len(line) > MAX_LINE_BYTES // 4 and _too_long(line):
+                raise InputError(f"{name}, line {number}: longer than the limit of 1 MB")
             if "\0" in line and re.search(r"\0.?\0", line):
                 raise InputError(f"{name}, line {number}: binary data, or a change of encoding")
             if ending == "\r" and "\n" in line:
@@ -60,9 +58,7 @@ def split_lines(texts: Iterable[str], name: str) -> Iterator[list[str]]:
 
 
 def _too_long(line: str) -> bool:
-    return len(line.rstrip("\r\n")[: MAX_LINE_BYTES + 1].encode(errors="replace")) > MAX_LINE_BYTES or (
-        len(line) > 2 * MAX_LINE_BYTES
-    )
+    return len(line.removesuffix("\r").encode(errors="replace")) > MAX_LINE_BYTES
 
 
 def read_text(path: str | os.PathLike, encoding: str | None = None) -> Iterator[str]:
@@ -88,6 +84,8 @@ def read_text(path: str | os.PathLike, encoding: str | None = None) -> Iterator[
                 f"{name}, line {line}: byte 0x{error.object[error.start]:02x} is not valid {codec.upper()}; "
                 "if the whole file has another encoding, name it, as in --encoding cp1252"
             ) from error
+        except UnicodeError as error:  # Some codecs give no position.
+            raise InputError(f"{name} is not valid {codec.upper()}; check --encoding") from error
         feeds += text.count("\n")
         returns += 0 if feeds else text.count("\r")
         yield text if started else text.lstrip("\ufeff")
@@ -102,7 +100,8 @@ def _detect(head: bytes, named: str | None, name: str) -> str:
         return named
     controls = len(_CONTROL.findall(head.decode("latin-1")))
     binary = controls > max(1, len(head) / 20)
-    if binary or (controls and not _try_decode(head, "utf-8")) or head in (b"\n\0", b"\0\n"):
+    wide_feeds = max(head.count(b"\n\0"), head.count(b"\0\n")) == head.count(b"\n")
+    if binary or (controls and (wide_feeds or not _try_decode(head, "utf-8"))):
         texts = {codec: text for codec in _WIDE if not _CONTROL.search(text := _try_decode(head, codec))}
         plain = {codec: len(text.encode("ascii", "ignore")) for codec, text in texts.items()}
         best = max(plain, key=plain.__getitem__, default=None)

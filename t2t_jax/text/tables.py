@@ -4,7 +4,7 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from itertools import chain, dropwhile, islice
 
 from t2t_jax.errors import InputError
 from t2t_jax.text.columns import ReadOptions, choose_columns, meanings
@@ -20,9 +20,14 @@ def table_pairs(
     """The source, target and line of each row below the header, if there is one."""
     head = list(islice(lines, SAMPLE_ROWS))
     separator = _separator(head, name, is_csv, options)
-    quoted = separator in ",;|" or options.format == "csv" or (not options.format and _is_quoted_tsv(head))
-    rows = (_quoted_rows if quoted else _bare_rows)(chain(head, lines), separator, name)
+    spreadsheet = options.format == "csv" or (not options.format and _is_quoted_tsv(head))
+    if separator in ",;|" or (separator == "\t" and spreadsheet):
+        rows = _quoted_rows(chain(head, lines), separator, name)
+    else:
+        undecided = not options.format and not any('"' in line for line in head)
+        rows = _bare_rows(chain(head, lines), separator, undecided)
     rows = (row for row in rows if any(map(str.strip, row[1])))
+    rows = dropwhile(lambda row: len(row[1]) == 1 or row[1][0] == "sep=", rows)  # Titles, and Excel's hint.
     sample = list(islice(rows, SAMPLE_ROWS))
     start = _header_end(sample, name, options)
     body = [cells for _, cells in sample[start:]]
@@ -42,8 +47,15 @@ def table_pairs(
             yield cells[source], cells[target], line
 
 
-def _bare_rows(lines: Iterable[str], separator: str, name: str) -> Iterator[Row]:
-    return ((number, line.split(separator)) for number, line in enumerate(lines, 1))
+def _bare_rows(lines: Iterable[str], separator: str, unwrap: bool) -> Iterator[Row]:
+    """With `unwrap`, doubled quotes in a quoted cell show a spreadsheet that the first rows did not."""
+    for number, line in enumerate(lines, 1):
+        cells = line.split(separator)
+        if unwrap and '""' in line:
+            cells = [
+                c[1:-1].replace('""', '"') if '""' in c and re.fullmatch(_QUOTED, c) else c for c in cells
+            ]
+        yield number, cells
 
 
 def _quoted_rows(lines: Iterable[str], separator: str, name: str) -> Iterator[Row]:
@@ -81,7 +93,7 @@ def _separator(head: list[str], name: str, is_csv: bool, options: ReadOptions) -
         if separator == "\t" and not is_csv and sum(len(cells) > 1 for cells in rows) >= len(rows) / 2:
             return separator
         if share >= 0.5 or (is_csv and share):
-            fits[separator] = share
+            fits[separator] = (share, -text.count(f"{separator} "))
     if not fits:
         raise InputError(
             f"{name} does not seem to hold two columns; give a file for each side, or --corpus-format csv"
@@ -98,7 +110,7 @@ def _is_quoted_tsv(head: list[str]) -> bool:
         return False
     widths = {line.count("\t") for line in whole_cell.sub("x", text).split("\n") if line}
     if any("\n" in cell for cell in cells):
-        return len(widths) == 1
+        return len(widths) == 1 < len({line.count("\t") for line in head if line})
     all_text_is_quoted = len(cells) > 2 and not re.search(r"[^\W\d]", outside)
     only_commas_are_quoted = len(cells) > 2 and "," not in outside and all("," in cell for cell in cells)
     return any('""' in cell for cell in cells) or all_text_is_quoted or only_commas_are_quoted
@@ -117,7 +129,8 @@ def _header_end(sample: list[Row], name: str, options: ReadOptions) -> int:
         return 0
     for i in full[:5]:
         line, cells = sample[i]
-        if _is_header(cells, options):
+        is_word = i > full[0] and cells[0].istitle() and len(cells[0]) < 4  # "It" and "Es" are no codes here.
+        if _is_header(cells, options) and not is_word:
             if i == full[0] or options.header or line > sample[i - 1][0] + 1 or not cells[0].istitle():
                 return i + 1
             break
@@ -137,6 +150,10 @@ def _may_be_header(cells: list[str], body: list[list[str]]) -> bool:
     """Whether a row looks like column names, and unlike the rows below it."""
     if any(len(cell) > 3 and meanings(cell) for cell in cells if len(cell) < 50):
         return True
-    labels = all(re.fullmatch(r"[a-z][\w.]*|[A-Za-z]+[ _]?[\dAB]|", cell.strip()) for cell in cells)
     numbered = len(body) > 1 and not cells[0].isdigit() and all(row[0].isdigit() for row in body)
-    return numbered or (labels and sum(not "".join(row).islower() for row in body) > len(body) / 2)
+    sentences = sum(not (row[0][:1].islower() or _are_names(row)) for row in body)
+    return numbered or (_are_names(cells) and sentences > len(body) / 2)
+
+
+def _are_names(cells: list[str]) -> bool:
+    return all(re.fullmatch(r"[a-z][\w.]*|[A-Za-z]+[ _]?[\dAB]|", cell.strip()) for cell in cells)
