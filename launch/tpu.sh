@@ -83,10 +83,10 @@ worker_logs() {
 worker_stop() {
   local second
   mkdir -p ~/t2t-jax && cd ~/t2t-jax || return
-  for ((second = 0; second < 120; second++)); do
+  for ((second = 0; second < 120; second += 10)); do
     flock --shared --nonblock lock true && return
     ((second)) || kill -TERM "$(<pid)"
-    sleep 1
+    sleep 10
   done
   # A worker whose peer has died cannot save. Once it is killed, its lease on the work folder must lapse.
   kill -KILL "$(<pid)"

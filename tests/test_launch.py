@@ -104,7 +104,7 @@ class Cloud:
         for tool in TOOLS.split():
             (tools / tool).symlink_to(shutil.which(tool))
         for tool, body in STAND_INS.items():
-            (tools / tool).write_text(f"#!/usr/bin/env bash\n{body}\n")
+            (tools / tool).write_text(f"#!{shutil.which('bash')}\n{body}\n")
             (tools / tool).chmod(0o755)
         self.env = {"PATH": str(tools), "CLOUD": str(folder), "HOME": str(folder), "USER": "ann"}
 
