@@ -232,7 +232,9 @@ def _read(source: str, folder: Path, seen: tuple[Path, ...]) -> dict[str, Any]:
 def _flatten(table: Mapping[str, Any]) -> dict[str, Any]:
     flat = {}
     for name, section in table.items():
-        flat |= {f"{name}.{k}": v for k, v in section.items()} if isinstance(section, dict) else {name: section}
+        flat |= (
+            {f"{name}.{k}": v for k, v in section.items()} if isinstance(section, dict) else {name: section}
+        )
     return flat
 
 

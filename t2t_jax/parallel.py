@@ -34,7 +34,9 @@ def connect(
     """Joins the other hosts, if there are any, and checks the device kind. Call it before any JAX work."""
     given = [value is not None for value in (coordinator, num_processes, process_id)]
     if any(given) and not (all(given) and 0 <= (process_id or 0) < (num_processes or 0)):
-        raise InputError("--coordinator, --num-processes N and --process-id (0 to N-1) must be given together")
+        raise InputError(
+            "--coordinator, --num-processes N and --process-id (0 to N-1) must be given together"
+        )
     if device == "cpu":
         jax.config.update("jax_platforms", "cpu")
     if coordinator:
@@ -64,7 +66,9 @@ def detect_cluster() -> str | None:
 
 def _join(waiting: str, timeout: int, *args: Any, **kwargs: Any) -> None:
     # When JAX's own time-out passes it aborts the process, so ours comes first.
-    joined = _in_background(lambda: jax.distributed.initialize(*args, **kwargs, initialization_timeout=timeout + 60))
+    joined = _in_background(
+        lambda: jax.distributed.initialize(*args, **kwargs, initialization_timeout=timeout + 60)
+    )
     if not concurrent.futures.wait([joined], min(5, timeout / 2)).done:
         log.warning("waiting for %s", waiting)
     if not concurrent.futures.wait([joined], timeout - min(5, timeout / 2)).done:
@@ -107,6 +111,10 @@ def state_shardings(shapes: T, mesh: Mesh, shard: bool) -> T:
         return NamedSharding(mesh, ROWS if split else WHOLE)
 
     return jax.tree.map(sharding, shapes)
+
+
+def with_shardings(shapes: T, shardings: T) -> T:
+    return jax.tree.map(lambda x, to: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=to), shapes, shardings)
 
 
 def from_hosts(rows: T, mesh: Mesh) -> T:

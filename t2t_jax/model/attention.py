@@ -24,10 +24,17 @@ def compute_dtype(config: ModelConfig) -> jnp.dtype:
     return jnp.dtype(config.dtype)
 
 
+class Dense(nn.Dense):
+    """Multiplies as one matrix: given more axes, XLA's CPU backend copies each gradient to transpose it."""
+
+    def __call__(self, inputs: Array) -> Array:
+        return super().__call__(inputs.reshape(-1, inputs.shape[-1])).reshape(*inputs.shape[:-1], -1)
+
+
 def dense(config: ModelConfig, features: int, use_bias: bool = True, scale: float = 1.0) -> nn.Dense:
     """A linear map with Glorot-uniform weights, times `scale`."""
     glorot = nn.initializers.variance_scaling(scale**2, "fan_avg", "uniform")
-    return nn.Dense(features, use_bias, compute_dtype(config), kernel_init=glorot)
+    return Dense(features, use_bias, compute_dtype(config), kernel_init=glorot)
 
 
 def attention_weights(

@@ -56,5 +56,8 @@ class Embedding(nn.Module):
         return x.astype(compute_dtype(config))
 
     def logits(self, x: Float[Array, "... D"]) -> Float[Array, "... V"]:
-        logits = jnp.einsum("...d,vd->...v", x, self.table.astype(x.dtype), preferred_element_type=jnp.float32)
+        rows, table = x.reshape(-1, x.shape[-1]), self.table.astype(x.dtype)
+        logits = jnp.einsum("nd,vd->nv", rows, table, preferred_element_type=jnp.float32).reshape(
+            *x.shape[:-1], -1
+        )
         return logits + self.bias if self.config.logits_bias else logits

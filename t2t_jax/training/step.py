@@ -41,8 +41,9 @@ def train_step(
     micro_batches: int = 1,
     axis_name: str | None = None,
 ) -> tuple[TrainState, LossSums]:
-    """One update on the mean loss per target token. One that is not finite is skipped and counted.
+    """One update on the mean loss per target token.
 
+    An update that is not finite is skipped, counted in the state, and reported as a loss of NaN.
     `key` seeds dropout and may be the same at every step. Under `pmap` or `shard_map`, pass the name of
     the axis that splits the rows.
     """
@@ -53,7 +54,7 @@ def train_step(
     gradients, sums = _accumulate(params, batch, key, model, label_smoothing, micro_batches)
     if axis_name is not None:
         gradients, sums = jax.lax.psum((gradients, sums), axis_name)
-    return _update(state, gradients, sums, optimizer), sums
+    return _update(state, gradients, sums, optimizer)
 
 
 def compile_step(
@@ -78,9 +79,15 @@ def compile_step(
         return whole.astype(x.dtype)
 
     def reduce(x: Array, spec: PartitionSpec) -> Array:
-        return jax.lax.psum_scatter(x, parallel.AXIS, tiled=True) if any(spec) else jax.lax.psum(x, parallel.AXIS)
+        return (
+            jax.lax.psum_scatter(x, parallel.AXIS, tiled=True)
+            if any(spec)
+            else jax.lax.psum(x, parallel.AXIS)
+        )
 
-    @jax.shard_map(mesh=mesh, in_specs=(specs, parallel.ROWS, parallel.WHOLE), out_specs=(specs, parallel.WHOLE))
+    @jax.shard_map(
+        mesh=mesh, in_specs=(specs, parallel.ROWS, parallel.WHOLE), out_specs=(specs, parallel.WHOLE)
+    )
     def summed_gradients(params: Params, batch: Batch, key: Array) -> tuple[Params, LossSums]:
         params = jax.tree.map(gather, params, specs)
         key = jax.random.fold_in(key, jax.lax.axis_index(parallel.AXIS))
@@ -90,7 +97,7 @@ def compile_step(
     def step(state: TrainState, batch: Batch) -> tuple[TrainState, LossSums]:
         key = jax.random.fold_in(jax.random.key(config.seed), state.step)
         gradients, sums = summed_gradients(state.params, batch, key)
-        return _update(state, gradients, sums, optimizer), sums
+        return _update(state, gradients, sums, optimizer)
 
     return jax.jit(step, donate_argnums=0, out_shardings=(shardings, parallel.whole(mesh)))
 
@@ -113,7 +120,9 @@ def _accumulate(
     if micro_batches == 1:
         return gradient(params, batch, key)
 
-    def add(total: tuple[Params, LossSums], turn: tuple[Batch, Array]) -> tuple[tuple[Params, LossSums], None]:
+    def add(
+        total: tuple[Params, LossSums], turn: tuple[Batch, Array]
+    ) -> tuple[tuple[Params, LossSums], None]:
         return jax.tree.map(jnp.add, total, gradient(params, *turn)), None
 
     turns = jax.tree.map(lambda x: x.reshape(-1, micro_batches, x.shape[1]).swapaxes(0, 1), batch)
@@ -124,10 +133,11 @@ def _accumulate(
 
 def _update(
     state: TrainState, gradients: Params, sums: LossSums, optimizer: optax.GradientTransformation
-) -> TrainState:
+) -> tuple[TrainState, LossSums]:
     gradients = jax.tree.map(lambda x: x / jnp.maximum(sums.tokens, 1), gradients)
     finite = jnp.isfinite(sums.loss + optax.tree.norm(gradients))
     updates, moments = optimizer.update(gradients, state.optimizer, state.params)
     new = optax.apply_updates(state.params, updates), moments
     params, moments = optax.tree.where(finite, new, (state.params, state.optimizer))
-    return TrainState(params, moments, state.step + 1, state.skipped + ~finite)
+    state = TrainState(params, moments, state.step + 1, state.skipped + ~finite)
+    return state, sums._replace(loss=jnp.where(finite, sums.loss, jnp.nan))

@@ -1,0 +1,66 @@
+"""Scores a model on a test set."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from t2t_jax import files
+from t2t_jax.config import Config
+from t2t_jax.data.sources import Example, read_examples
+from t2t_jax.scoring.bleu import score_translations
+from t2t_jax.scoring.brackets import score_trees
+from t2t_jax.text.trees import parse_tree
+from t2t_jax.translator import Translator
+
+
+def evaluate(
+    translator: Translator,
+    corpus: Sequence[files.PathLike] | files.PathLike,
+    *,
+    style: str | None = None,
+    confidence: bool = False,
+    **options: Any,
+) -> dict[str, Any]:
+    """Translates or parses a corpus (two aligned files, or one) and scores it. `options` are the search's."""
+    examples = _read(translator, corpus)
+    return grade(translator.config, predict(translator, examples, **options), examples, style, confidence)
+
+
+def score_corpus(translator: Translator, corpus: Sequence[files.PathLike] | files.PathLike) -> list[float]:
+    """Each pair's log-probability."""
+    examples = _read(translator, corpus)
+    return translator.score(
+        [example.source for example in examples], [example.target for example in examples]
+    )
+
+
+def _read(translator: Translator, corpus: Sequence[files.PathLike] | files.PathLike) -> list[Example]:
+    paths = corpus if isinstance(corpus, list | tuple) else [corpus]
+    return list(read_examples([str(path) for path in paths], translator.config.data))
+
+
+def predict(translator: Translator, examples: Sequence[Example], **options: Any) -> list[str]:
+    """A translation or a tree for each example."""
+    sources = [example.source for example in examples]
+    if translator.config.data.task == "parsing":
+        return [str(tree) for tree in translator.parse(sources, **options)]
+    return translator.translate(sources, **options)
+
+
+def grade(
+    config: Config,
+    outputs: Sequence[str],
+    examples: Sequence[Example],
+    style: str | None = None,
+    confidence: bool = False,
+) -> dict[str, Any]:
+    """Bracket F1; or sacreBLEU and chrF, with BLEU in another style beside them under that style's name."""
+    references = [example.reference for example in examples]
+    if config.data.task == "parsing":
+        return score_trees(map(parse_tree, references), map(parse_tree, outputs), gold_tags=True)
+    lang = config.data.languages[1] if config.data.languages else None
+    scores = score_translations(outputs, references, lang=lang, confidence=confidence)
+    style = style or ("paper" if config.decode.paper_bleu and lang else "sacrebleu")
+    if style != "sacrebleu":
+        styled = score_translations(outputs, references, style=style, lang=lang, confidence=confidence)
+        scores[style] = {key: styled[key] for key in ("bleu", "signature", "bleu_interval") if key in styled}
+    return scores
