@@ -1,6 +1,11 @@
+import atexit
+import logging
 import os
+import shutil
+import tempfile
 from pathlib import Path
 
+import filelock
 import pytest
 
 # Set before JAX loads, and inherited by every subprocess: CPU only, and no look-ups of cloud hosts.
@@ -9,6 +14,16 @@ os.environ.update(
     JAX_NUM_CPU_DEVICES="4",
     TPU_SKIP_MDS_QUERY="1",
     NO_GCE_CHECK="true",
+    HF_HUB_OFFLINE="1",
+)
+if "T2T_JAX_TEST_SCRATCH" not in os.environ:  # one folder for all workers, so that they share compilations
+    os.environ["T2T_JAX_TEST_SCRATCH"] = tempfile.mkdtemp(prefix="t2t-jax-tests-")
+    atexit.register(shutil.rmtree, os.environ["T2T_JAX_TEST_SCRATCH"], ignore_errors=True)
+SCRATCH = Path(os.environ["T2T_JAX_TEST_SCRATCH"])
+os.environ.update(
+    XDG_CACHE_HOME=str(SCRATCH),
+    JAX_COMPILATION_CACHE_DIR=str(SCRATCH / "compiled"),
+    JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.2",
 )
 
 
@@ -29,3 +44,43 @@ def real_data():
     if not folder:
         pytest.skip("T2T_JAX_TEST_DATA is not set")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def trained():
+    """The work folder of a small model that has learnt the demo's grammar. Tests must not change it."""
+    import t2t_jax
+    from tests.support import LEARNS
+
+    folder = SCRATCH / "trained"
+    with filelock.FileLock(SCRATCH / "trained.lock"):
+        if not (folder / "results.json").exists():
+            t2t_jax.train(t2t_jax.load_config("demo", LEARNS), folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def translator(trained):
+    import t2t_jax
+
+    return t2t_jax.load(trained)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process, checks its exit status, and returns what it printed."""
+    from t2t_jax.cli import main
+
+    def run(*args, status=0):
+        capsys.readouterr()
+        try:
+            code = main([str(arg) for arg in args])
+        except SystemExit as stop:
+            code = stop.code
+        printed = capsys.readouterr()
+        assert code == status, printed.err
+        return printed
+
+    yield run
+    logger = logging.getLogger("t2t_jax")
+    logger.handlers, logger.propagate = [], True

@@ -20,14 +20,14 @@ from t2t_jax.config import Config
 from t2t_jax.data.packing import Cursor, batches
 from t2t_jax.data.prepared import Prepared
 from t2t_jax.errors import InputError
-from t2t_jax.model.transformer import Params, Transformer, init_params
+from t2t_jax.model.transformer import Params
 from t2t_jax.progress import progress_bar
 from t2t_jax.training.layout import choose_layout
 from t2t_jax.training.loss import LossSums
 from t2t_jax.training.metrics import Metrics
-from t2t_jax.training.optimizer import make_optimizer, make_schedule
+from t2t_jax.training.optimizer import make_schedule
 from t2t_jax.training.signals import Interrupted, Signals
-from t2t_jax.training.step import TrainState, compile_step, init_state
+from t2t_jax.training.step import TrainState, build_training
 from t2t_jax.training.validation import validate
 from t2t_jax.training.workdir import WorkFolder
 from t2t_jax.translator import Translator
@@ -61,23 +61,13 @@ class Trainer:
         self.mesh = parallel.make_mesh(jax.devices())
         memory = min(parallel.gather((jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 0)))
         self.layout = choose_layout(config, len(data.vocabulary), self.mesh.size, memory)
-        model, optimizer = Transformer(config.model, len(data.vocabulary)), make_optimizer(config)
-
-        def start(params: Params | None) -> TrainState:
-            return init_state(params or init_params(model, jax.random.key(config.train.seed)), optimizer)
-
-        shapes = jax.eval_shape(start, None)
-        shardings = parallel.state_shardings(shapes, self.mesh, config.train.shard_optimizer)
-        self.update = compile_step(
-            model, optimizer, config.train, self.mesh, shardings, self.layout.micro_batches
-        )
-        self.schedule = make_schedule(config)
+        training = build_training(config, len(data.vocabulary), self.mesh, self.layout.micro_batches)
+        self.update, self.schedule = training.step, make_schedule(config)
         self.checkpoints = Checkpoints(work.checkpoints, config.train)
         if self.checkpoints.latest is None:
-            self.state, self.progress = jax.jit(start, out_shardings=shardings)(params), Progress()
+            self.state, self.progress = training.start(params), Progress()
         else:
-            target = parallel.with_shardings(shapes, shardings)
-            params, rest, saved = self.checkpoints.restore(target.params, target[1:])
+            params, rest, saved = self.checkpoints.restore(training.shapes.params, training.shapes[1:])
             self.state = TrainState(params, *rest)
             self.progress = Progress(**saved | {"cursor": Cursor(*saved["cursor"])})
             log.info("resuming from step %d", self.progress.step)

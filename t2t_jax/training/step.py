@@ -1,7 +1,6 @@
 """One update."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +10,11 @@ from jaxtyping import Array, Int
 
 from t2t_jax import parallel
 from t2t_jax.batch import Batch
-from t2t_jax.config import TrainConfig
+from t2t_jax.config import Config
 from t2t_jax.model.attention import compute_dtype
-from t2t_jax.model.transformer import Params, Transformer
+from t2t_jax.model.transformer import Params, Transformer, init_params
 from t2t_jax.training.loss import LossSums, cross_entropy
+from t2t_jax.training.optimizer import make_optimizer
 
 
 class TrainState(NamedTuple):
@@ -57,19 +57,27 @@ def train_step(
     return _update(state, gradients, sums, optimizer)
 
 
-def compile_step(
-    model: Transformer,
-    optimizer: optax.GradientTransformation,
-    config: TrainConfig,
-    mesh: Mesh,
-    shardings: TrainState,
-    micro_batches: int,
-) -> Callable[[TrainState, Batch], tuple[TrainState, LossSums]]:
-    """`train_step` on a mesh, jitted and donating its state, which may be sharded.
+class Training(NamedTuple):
+    """A run's jitted functions on a mesh."""
+
+    start: Any  # (params or None) -> TrainState
+    step: Any  # (TrainState, Batch) -> (TrainState, LossSums), donating the state
+    shapes: TrainState  # with shardings
+
+
+def build_training(config: Config, vocab_size: int, mesh: Mesh, micro_batches: int) -> Training:
+    """`train_step` over global arrays, with a state that may be sharded.
 
     Each device gathers the weights once, works through its rows alone, and takes part in one reduction
     of the gradients, which leaves it with the part that it updates.
     """
+    model, optimizer, train = Transformer(config.model, vocab_size), make_optimizer(config), config.train
+
+    def start(params: Params | None) -> TrainState:
+        return init_state(params or init_params(model, jax.random.key(train.seed)), optimizer)
+
+    shapes = jax.eval_shape(start, None)
+    shardings = parallel.state_shardings(shapes, mesh, train.shard_optimizer)
     specs = jax.tree.map(lambda sharding: sharding.spec, shardings.params)
 
     def gather(x: Array, spec: PartitionSpec) -> Array:
@@ -91,15 +99,19 @@ def compile_step(
     def summed_gradients(params: Params, batch: Batch, key: Array) -> tuple[Params, LossSums]:
         params = jax.tree.map(gather, params, specs)
         key = jax.random.fold_in(key, jax.lax.axis_index(parallel.AXIS))
-        gradients, sums = _accumulate(params, batch, key, model, config.label_smoothing, micro_batches)
+        gradients, sums = _accumulate(params, batch, key, model, train.label_smoothing, micro_batches)
         return jax.tree.map(reduce, gradients, specs), jax.lax.psum(sums, parallel.AXIS)
 
     def step(state: TrainState, batch: Batch) -> tuple[TrainState, LossSums]:
-        key = jax.random.fold_in(jax.random.key(config.seed), state.step)
+        key = jax.random.fold_in(jax.random.key(train.seed), state.step)
         gradients, sums = summed_gradients(state.params, batch, key)
         return _update(state, gradients, sums, optimizer)
 
-    return jax.jit(step, donate_argnums=0, out_shardings=(shardings, parallel.whole(mesh)))
+    return Training(
+        jax.jit(start, out_shardings=shardings),
+        jax.jit(step, donate_argnums=0, out_shardings=(shardings, parallel.whole(mesh))),
+        parallel.with_shardings(shapes, shardings),
+    )
 
 
 def _accumulate(

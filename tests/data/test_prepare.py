@@ -1,0 +1,190 @@
+import contextlib
+import functools
+import gzip
+import hashlib
+import http.server
+import json
+import os
+import threading
+import unicodedata
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import t2t_jax
+from t2t_jax import InputError
+from t2t_jax.data import multi30k
+from t2t_jax.data.demo import demo_pairs
+from t2t_jax.data.prepared import Prepared
+from tests.support import tiny_config, write_corpus
+
+
+def prepare(corpus, folder, *overrides, **splits):
+    config = tiny_config(corpus, *overrides).replace(
+        {f"data.{split}": paths for split, paths in splits.items()}
+    )
+    return t2t_jax.prepare(config, folder)
+
+
+def stored_pairs(folder):
+    data = Prepared(folder / "data")
+    store = data.open_store()
+    sides = [np.split(ids, ends[1:-1]) for ids, ends in zip(store.ids, store.offsets, strict=True)]
+    return [tuple(map(data.vocabulary.decode, pair)) for pair in zip(*sides, strict=True)]
+
+
+def test_training_drops_a_blank_side_with_its_line_and_a_test_set_keeps_it(tmp_path):
+    corpus = write_corpus(tmp_path, [("a", "x"), ("", "y"), ("c\td", "z")])
+    report = prepare(corpus, tmp_path / "run", test=corpus)
+    assert stored_pairs(tmp_path / "run") == [("a", "x"), ("c d", "z")]
+    assert (report["train"]["dropped"], report["train"]["first_dropped"]) == (
+        {"empty": 1},
+        {"empty": ["train.en:2"]},
+    )
+    assert (report["test"]["pairs"], report["test"]["dropped"]) == (3, {})
+
+
+def test_length_filters_apply_to_training_only_and_references_stay_as_written(tmp_path):
+    pairs = [("a b", "x y"), ("a " * 300, "½  e\u0301 " * 100), ("a", "x " * 9)]
+    corpus = write_corpus(tmp_path, pairs)
+    report = prepare(corpus, tmp_path / "run", "data.max_ratio=3", test=corpus)
+    assert (report["train"]["pairs"], report["train"]["dropped"]) == (1, {"too_long": 1, "length_ratio": 1})
+    assert [(e.source, e.reference) for e in Prepared(tmp_path / "run" / "data").examples("test")] == pairs
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: ("\ufeff" + text.replace("\n", "\r\n")).encode(),
+        lambda text: text.rstrip().encode("utf-16"),
+        lambda text: gzip.compress((unicodedata.normalize("NFD", text) + "\n\n").encode()),
+    ],
+)
+def test_files_as_other_systems_save_them_give_the_same_fingerprint_and_tokens(tmp_path, save):
+    corpus = write_corpus(tmp_path, 30)
+    clean = prepare(corpus, tmp_path / "clean")
+    Path(corpus[1]).write_bytes(save(Path(corpus[1]).read_text()))
+    assert prepare(corpus, tmp_path / "other") == clean
+    assert stored_pairs(tmp_path / "other") == demo_pairs("valid")[:30]
+
+
+def test_a_changed_file_is_noticed_though_size_and_time_are_the_same(tmp_path):
+    corpus = write_corpus(tmp_path, [("a b", "x y")])
+    before, stat = prepare(corpus, tmp_path / "run"), Path(corpus[0]).stat()
+    Path(corpus[0]).write_text("b a\n")
+    os.utime(corpus[0], ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    assert prepare(corpus, tmp_path / "run")["train"]["fingerprint"] != before["train"]["fingerprint"]
+    assert stored_pairs(tmp_path / "run") == [("b a", "x y")]
+
+
+def test_unchanged_data_is_not_prepared_again(tmp_path, monkeypatch):
+    corpus = write_corpus(tmp_path, 5)
+    first = prepare(corpus, tmp_path / "run")
+    monkeypatch.setattr("t2t_jax.data.prepare._build", None)
+    assert prepare(corpus, tmp_path / "run") == first
+
+
+def test_a_truncated_archive_leaves_nothing_that_looks_complete(tmp_path):
+    corpus = write_corpus(tmp_path, 200)
+    whole = gzip.compress(Path(corpus[0]).read_bytes())
+    Path(corpus[0]).write_bytes(whole[:-40])
+    for _ in range(2):
+        with pytest.raises(InputError, match=r"train\.en"):
+            prepare(corpus, tmp_path / "run")
+    assert not (tmp_path / "run" / "data").exists()
+    Path(corpus[0]).write_bytes(whole)
+    assert prepare(corpus, tmp_path / "run")["train"]["pairs"] == 200
+
+
+def test_unequal_files_are_refused_with_both_paths_and_counts(tmp_path, cli):
+    source, target = write_corpus(tmp_path, 3)[0], write_corpus(tmp_path, 4, "more")[1]
+    printed = cli("train", "small", "--workdir", tmp_path / "run", "--train", source, target, status=2)
+    message = printed.err.splitlines()[-1].replace(source, "SOURCE").replace(target, "TARGET")
+    assert all(part in message for part in ("SOURCE", "TARGET", "3", "4"))
+
+
+@pytest.mark.parametrize(("count", "held_out"), [(9, 0), (200, 20)])
+def test_without_a_validation_set_a_seeded_tenth_at_most_is_held_out(tmp_path, count, held_out):
+    config = t2t_jax.load_config("small").replace({"data.train": [write_corpus(tmp_path, count)]})
+    reports = [t2t_jax.prepare(config, tmp_path / name) for name in "ab"]
+    valid = [(e.source, e.target) for e in Prepared(tmp_path / "a" / "data").examples("valid")]
+    assert reports[0] == reports[1] and len(valid) == held_out
+    assert sorted(valid + stored_pairs(tmp_path / "a")) == sorted(demo_pairs("valid")[:count])
+
+
+def test_several_corpora_and_a_pipe_make_one_training_set(tmp_path, cli):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    threading.Thread(target=pipe.write_text, args=("one\teins\ntwo\tzwei\n",), daemon=True).start()
+    corpora = "--train", *write_corpus(tmp_path, 3), "--train", pipe
+    printed = cli("prepare", "small", "--workdir", tmp_path / "run", *corpora, "--json")
+    assert json.loads(printed.out)["train"]["pairs"] == 5
+    assert stored_pairs(tmp_path / "run")[3:] == [("one", "eins"), ("two", "zwei")]
+
+
+def test_the_report_warns_of_misalignment_identical_sides_and_test_overlap(tmp_path):
+    lengths = np.random.default_rng(0).integers(1, 25, 1001)
+    pairs = [("a " * lengths[i], "x " * lengths[i + (i >= 500)]) for i in range(1000)]
+    sound = prepare(write_corpus(tmp_path, pairs[:500]), tmp_path / "sound")["train"]
+    assert sound["warnings"] == [] and sound["source"]["tokens_per_word"] == 1
+    assert sound["source"]["length_percentiles"]["100"] == 25 and len(sound["samples"]) == 3
+
+    test = write_corpus(tmp_path, [("new", "neu"), pairs[7]], "test")
+    report = prepare(write_corpus(tmp_path, pairs + [("same", "same")] * 99), tmp_path / "run", test=test)
+    assert "misaligned from about train.en:501" in report["train"]["warnings"][0]
+    assert "99 pairs have identical sides, the first at train.en:1001" in report["train"]["warnings"][1]
+    assert report["test"]["warnings"] == ["1 source sentences also occur in training, the first at line 2"]
+
+
+def test_a_folder_with_the_users_own_data_folder_is_not_taken_over(tmp_path):
+    (tmp_path / "data").mkdir()
+    with pytest.raises(InputError, match="choose another --workdir"):
+        prepare(write_corpus(tmp_path / "data", 3), tmp_path)
+
+
+def test_the_demo_has_disjoint_splits_with_reordering_and_agreement():
+    train, valid, test = (dict(demo_pairs(split)) for split in ("train", "valid", "test"))
+    assert len(train | valid | test) == 20_400
+    german = "Wir wissen, dass die jungen Schwestern die jungen Hunde hören können."
+    assert train["We know that the young sisters can hear the young dogs."] == german
+    assert (
+        test["Perhaps the big dog can hear the big chicken."]
+        == "Vielleicht kann der große Hund das große Huhn hören."
+    )
+
+
+@contextlib.contextmanager
+def serving(folder):
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def test_multi30k_is_downloaded_checked_and_then_found_offline(tmp_path, monkeypatch):
+    (served := tmp_path / "served").mkdir()
+    for name in multi30k.SHA256:
+        (served / name).write_bytes(gzip.compress(f"a line of {name}\n".encode()))
+    config = t2t_jax.load_config("multi30k")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with serving(served) as address:
+        monkeypatch.setattr(multi30k, "ADDRESS", address)
+        with pytest.raises(InputError, match="does not have the expected SHA-256"):
+            t2t_jax.prepare(config, tmp_path / "run", data_dir=tmp_path / "data")
+        assert not (tmp_path / "data").exists()
+        sums = {file.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in served.iterdir()}
+        monkeypatch.setattr(multi30k, "SHA256", sums)
+        report = t2t_jax.prepare(config, tmp_path / "run", data_dir=tmp_path / "data")
+    assert report["valid"]["samples"] == [["a line of val.en.gz", "a line of val.de.gz"]]
+    assert t2t_jax.prepare(config, tmp_path / "again", data_dir=tmp_path / "data") == report
+    (tmp_path / "data" / "val.de.gz").unlink()
+    with pytest.raises(InputError, match=r"fetch val\.de\.gz from .* --data-dir"):
+        t2t_jax.prepare(config, tmp_path / "offline", data_dir=tmp_path / "data")
+
+
+def test_the_pinned_sums_are_those_of_the_real_files(real_data):
+    assert {
+        name: hashlib.sha256((real_data / "multi30k" / name).read_bytes()).hexdigest()
+        for name in multi30k.SHA256
+    } == multi30k.SHA256

@@ -1,0 +1,154 @@
+import json
+import shutil
+
+import jax
+import numpy as np
+import pytest
+
+import t2t_jax
+from t2t_jax import InputError, Sampling, Translator, inference
+from t2t_jax.data.demo import demo_pairs
+from t2t_jax.text.split import split_line
+from tests.support import SMALL, small_model, write_corpus
+
+SOURCES, TARGETS = zip(*demo_pairs("test"), strict=True)
+
+
+@pytest.fixture(scope="module")
+def untrained(translator):
+    """Random weights, which seldom end a sentence."""
+    config = t2t_jax.Config(
+        model=SMALL, data={"max_length": 128}, decode={"max_extra_length": 5, "beam_size": 2}
+    )
+    return Translator(config, translator.vocabulary, small_model(len(translator.vocabulary))[1])
+
+
+def test_output_comes_back_in_order(translator):
+    outputs = translator.translate(SOURCES)
+    assert np.mean([output == target for output, target in zip(outputs, TARGETS, strict=True)]) > 0.8
+    assert translator.translate(SOURCES[::-1]) == outputs[::-1]
+
+
+def test_a_short_sentence_is_the_same_alone_and_beside_a_long_one_even_at_its_limit(untrained):
+    [[alone]], [_, [beside]] = untrained.search(["the cat"]), untrained.search(["the " * 99, "the cat"])
+    assert alone.ids == beside.ids and alone.log_prob == pytest.approx(beside.log_prob, abs=1e-4)
+    assert len(alone.ids) == 3 + 5 and untrained.vocabulary.eos_id not in alone.ids and alone.text
+
+
+def test_blank_lines_stay_blank_and_others_never_are(translator):
+    first, *others = translator.translate(["Hi", "", "   "])
+    assert first and others == ["", ""]
+    params = jax.tree.map(np.array, translator.params)
+    params["embedding"]["bias"] = np.float32(np.arange(len(translator.vocabulary)) == 0) * 100
+    eager_to_end = Translator(
+        translator.config.replace({"model.logits_bias": True}), translator.vocabulary, params
+    )
+    assert eager_to_end.translate(["Hi"])[0]
+
+
+def test_a_5000_token_line_is_translated_sentence_by_sentence_with_a_warning(translator, caplog):
+    lines = [SOURCES[0], " ".join(SOURCES * 3), SOURCES[1]]
+    assert len(translator.vocabulary.encode(lines)[1]) > 5000
+    separately = translator.translate(SOURCES)
+    assert translator.translate(lines) == [separately[0], " ".join(separately * 3), separately[1]]
+    assert "line 2 has" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("line", "pieces"),
+    [
+        ('He said "Go." So, e.g. this. Yes!', ['He said "Go."', "So, e.g. this.", "Yes!"]),
+        ("你好。再见！", ["你好。", "再见！"]),
+        ("one two three four five six", ["one two three", "four five six"]),
+        ("x" * 40, ["x" * 10] * 4),
+    ],
+)
+def test_a_line_is_cut_at_sentence_ends_then_spaces_then_anywhere(line, pieces):
+    assert split_line(line, lambda text: len(text) <= 16) == pieces
+
+
+def test_a_line_over_1_mb_is_refused_with_its_number_and_the_limit(translator):
+    with pytest.raises(InputError, match="line 2 is longer than the limit of 1,000,000 bytes"):
+        translator.translate(["a", "é" * 500_001])
+
+
+@pytest.mark.parametrize("sampling", [None, Sampling(temperature=1.5)])
+def test_scoring_the_nbest_ids_gives_the_searchs_own_log_probabilities(translator, sampling):
+    sources = [*SOURCES[:3], "Hi"]
+    found = translator.search(sources, nbest=4, sampling=sampling)
+    ids = [source for source in translator.vocabulary.encode(sources) for _ in range(4)]
+    scores = translator.score_ids(ids, [h.ids for nbest in found for h in nbest])
+    assert scores == pytest.approx([h.log_prob for nbest in found for h in nbest], abs=1e-3)
+
+
+def test_lengths_1_to_100_take_at_most_four_compilations_and_none_on_a_second_pass(untrained):
+    lines, count = ["the " * n for n in range(1, 101)], inference.compiled_search._cache_size
+    before, first = count(), untrained.translate(lines, beam_size=1)
+    after = count()
+    assert 0 < after - before <= 4
+    assert untrained.translate(lines, beam_size=1) == first and count() == after
+    assert {inference.bucket(n) for n in range(1, 102)} == {16, 32, 64, 128}
+
+
+def test_a_lines_samples_depend_on_its_number_and_the_seed_alone(translator):
+    def draw(lines, seed=0, first_line=1):
+        found = translator.search(lines, sampling=Sampling(1.5, seed=seed), nbest=4, first_line=first_line)
+        return [[h.text for h in nbest] for nbest in found]
+
+    both = draw(["The cat"] * 2)
+    assert (
+        both[0] != both[1]
+        and draw(["The cat"], first_line=2) == both[1:]
+        and draw(["The cat"] * 2, seed=1) != both
+    )
+
+
+def test_a_forced_prefix_is_kept(translator):
+    forced, free = translator.translate([SOURCES[0]] * 2, prefixes=["Wir wissen, dass 😀", ""])
+    assert forced.startswith("Wir wissen, dass 😀") and [free] == translator.translate(SOURCES[:1])
+
+
+def test_references_reach_the_scorer_unchanged(translator, tmp_path):
+    references = [TARGETS[0] + " ½", "wort " * 300 + TARGETS[1], ""]
+    corpus = write_corpus(tmp_path, list(zip(SOURCES, references, strict=False)))
+    expected = t2t_jax.score_translations(translator.translate(SOURCES[:3]), references)
+    assert t2t_jax.evaluate(translator, corpus) == expected and expected["lines"] == 3
+
+
+def test_a_right_translation_scores_above_a_wrong_one(translator):
+    right, wrong = translator.score([SOURCES[0]] * 2, TARGETS[:2])
+    assert wrong < -10 < right < 0
+
+
+def test_one_string_is_not_taken_for_a_list(translator):
+    with pytest.raises(TypeError, match="not one string"):
+        translator.translate("Hi")
+
+
+def test_a_model_folder_stands_alone_after_a_move(trained, translator, tmp_path):
+    moved = shutil.copytree(trained / "model", tmp_path / "a new place")
+    assert str(trained.parent) not in (moved / "config.json").read_text()
+    assert t2t_jax.load(moved).translate(SOURCES[:2]) == translator.translate(SOURCES[:2])
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "message"),
+    [
+        (
+            "config.json",
+            lambda b: json.dumps(json.loads(b) | {"format_version": 2}).encode(),
+            "has format version 2",
+        ),
+        ("config.json", lambda b: b[:50], "config.json: is damaged"),
+        ("config.json", lambda b: b.replace(b'"d_ff": 256', b'"d_ff": 8'), "but the config makes it"),
+        ("model.safetensors", lambda b: b[:-1] + b"x", "model.safetensors: is damaged"),
+        ("model.safetensors", None, "model.safetensors: is missing"),
+        ("vocab.model", None, "vocab.model: is missing"),
+        ("config.json", None, "it has no config.json"),
+    ],
+)
+def test_a_newer_damaged_or_missing_file_is_named(trained, tmp_path, name, damage, message):
+    file = shutil.copytree(trained / "model", tmp_path / "model") / name
+    file.write_bytes(damage(file.read_bytes())) if damage else file.unlink()
+    with pytest.raises(InputError, match=message):
+        t2t_jax.load(file.parent)

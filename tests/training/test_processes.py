@@ -1,0 +1,240 @@
+"""Real processes and real signals, on loopback."""
+
+import json
+import os
+import pty
+import resource
+import signal
+import socket
+
+import pytest
+
+import t2t_jax
+from t2t_jax.weights.checkpoints import saved_steps
+from tests.bucket import serve_bucket
+from tests.support import (
+    assert_close,
+    assert_same_run,
+    finish,
+    logged,
+    spawn,
+    tiny_command,
+    wait_for_line,
+    wait_until,
+    weights,
+    write_corpus,
+)
+
+pytestmark = pytest.mark.slow
+# Without dropout, whose masks depend on the layout, any number of devices must give the same losses.
+RUN = (
+    "train.steps=300",
+    "train.checkpoint_every=100",
+    "train.eval_every=150",
+    "model.dropout=0",
+    "train.learning_rate=0.001",
+)
+
+
+@pytest.fixture(scope="module")
+def command(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("corpus")
+    corpus, seven = write_corpus(folder, 100), write_corpus(folder, 7, "valid")
+    return lambda workdir, *more: [
+        *tiny_command(corpus, workdir, *RUN, *more),
+        "--valid",
+        *seven,
+        "--test",
+        *seven,
+    ]
+
+
+@pytest.fixture(scope="module")
+def undisturbed(command, tmp_path_factory):
+    finish(spawn(*command(folder := tmp_path_factory.mktemp("undisturbed"))))
+    return folder
+
+
+def host_flags(count):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    return [("--coordinator", address, "--num-processes", count, "--process-id", i) for i in range(count)]
+
+
+def hosts(*commands, **options):
+    return [
+        spawn(*args, *flags, **options)
+        for args, flags in zip(commands, host_flags(len(commands)), strict=True)
+    ]
+
+
+def assert_like(workdir, undisturbed):
+    assert logged(workdir, "target_tokens") == logged(undisturbed, "target_tokens")
+    assert_close(logged(workdir), logged(undisturbed), atol=2e-3)
+    assert_close(weights(workdir), weights(undisturbed), atol=2e-3)
+
+
+def test_signals_in_a_step_and_in_validation_save_and_the_same_command_goes_on(
+    command, undisturbed, tmp_path
+):
+    for number, line, steps in (
+        (signal.SIGTERM, "step 5/", range(5, 100)),
+        (signal.SIGINT, "step 150: validating", [150]),
+        (signal.SIGINT, "step 205/", range(205, 300)),
+        (signal.SIGTERM, "step 300: validating", [300]),
+    ):
+        wait_for_line(process := spawn(*command(tmp_path)), line)
+        process.send_signal(number)
+        assert "the same command goes on" in finish(process, 128 + number)[1]
+        assert saved_steps(tmp_path / "checkpoints")[-1] in steps
+    finish(spawn(*command(tmp_path)))
+    assert_same_run(tmp_path, undisturbed)
+    assert logged(tmp_path, "valid_loss") == logged(undisturbed, "valid_loss")
+
+
+def test_a_second_run_is_refused_and_sigkill_during_a_save_leaves_the_last_whole_checkpoint(
+    command, undisturbed, tmp_path
+):
+    wait_for_line(process := spawn(*command(tmp_path)), "step 1/")
+    process.send_signal(signal.SIGSTOP)
+    assert "another run is using" in finish(spawn(*command(tmp_path)), 2)[1]
+    process.send_signal(signal.SIGCONT)
+    wait_until(lambda: any((tmp_path / "checkpoints").glob("200.*")), process)
+    process.kill()
+    finish(process, -signal.SIGKILL)
+    assert "resuming from step 100" in finish(spawn(*command(tmp_path)))[1]
+    assert_same_run(tmp_path, undisturbed)
+
+
+def test_a_background_save_that_cannot_write_fails_the_run(command, undisturbed, tmp_path):
+    """A limit on file size stands in for a full disk: the log fits under it, and the weights do not."""
+    wait_for_line(process := spawn(*command(tmp_path, "train.log_every=50")), "step 150: validating")
+    wait_until(lambda: (tmp_path / "checkpoints" / "100").exists(), process)
+    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (10_000, 10_000))
+    assert "a checkpoint could not be saved" in finish(process, 2)[1]
+    assert saved_steps(tmp_path / "checkpoints") == [100] and not (tmp_path / "results.json").exists()
+    finish(spawn(*command(tmp_path)))
+    assert_close(weights(tmp_path), weights(undisturbed), atol=0)
+
+
+@pytest.mark.parametrize(
+    ("devices", "more"), [(3, "train.micro_batch_tokens=64"), (8, "train.shard_optimizer=true")]
+)
+def test_one_token_budget_gives_the_same_updates_on_any_number_of_devices(
+    command, undisturbed, tmp_path, devices, more
+):
+    finish(spawn(*command(tmp_path, more), devices=devices))
+    assert json.loads((tmp_path / "results.json").read_text())["devices"] == devices
+    assert_like(tmp_path, undisturbed)
+
+
+def test_two_hosts_save_together_one_resumes_and_two_finish(command, undisturbed, tmp_path):
+    args = command(tmp_path, "train.shard_optimizer=true")
+    first, second = hosts(args, args)
+    wait_for_line(second, "step 12/")
+    second.terminate()
+    assert "learning the vocabulary" in finish(first, 143)[1]
+    finish(second, 143)
+    (step,) = saved_steps(tmp_path / "checkpoints")
+    assert step == max(logged(tmp_path))
+
+    wait_for_line(alone := spawn(*args), "step 110/")
+    alone.terminate()
+    finish(alone, 143)
+
+    outputs = [finish(process)[0] for process in hosts(args, args, devices=2)]
+    assert "BLEU" in outputs[0] and "BLEU" not in outputs[1]
+    assert_like(tmp_path, undisturbed)
+    assert_close(logged(tmp_path, "valid_loss"), logged(undisturbed, "valid_loss"), atol=2e-3)
+    assert (tmp_path / "outputs" / "test.hyp").read_text() == (
+        undisturbed / "outputs" / "test.hyp"
+    ).read_text()
+
+
+def test_7_pairs_on_two_hosts_and_an_empty_folder_make_one_vocabulary_and_count_7(tmp_path):
+    corpus = write_corpus(tmp_path, 7)
+    args = [*tiny_command(corpus, tmp_path / "run"), "--valid", *corpus, "--test", *corpus]
+    logs = [finish(process)[1] for process in hosts(args, args)]
+    assert ["learning the vocabulary" in log for log in logs] == [True, False]
+    assert logged(tmp_path / "run", "valid_lines") == {10: 7}
+    assert json.loads((tmp_path / "run" / "results.json").read_text())["test"]["lines"] == 7
+
+
+@pytest.mark.parametrize("present", [0, 1])
+def test_a_host_whose_fellow_never_starts_says_what_it_waits_for_and_gives_up(command, tmp_path, present):
+    log = finish(spawn(*command(tmp_path), *host_flags(2)[present], "--startup-timeout", 2), 2)[1]
+    assert "waiting for all 2 processes to join at 127.0.0.1" in log and "gave up after 2 s" in log
+
+
+def test_hosts_with_unshared_folders_are_refused_at_start_up(command, tmp_path):
+    for process in hosts(command(tmp_path / "a"), command(tmp_path / "b")):
+        assert "host 1 does not see what host 0 writes" in finish(process, 2)[1]
+    assert not (tmp_path / "a" / "data").exists()
+
+
+def test_an_error_in_the_data_reaches_every_host(tmp_path):
+    args = tiny_command([tmp_path / "absent.tsv"], tmp_path / "run")
+    for process in hosts(args, args):
+        assert "absent.tsv" in finish(process, 2)[1]
+
+
+def test_slurm_tasks_find_each_other(command, tmp_path):
+    port = int(host_flags(1)[0][1].rpartition(":")[2])
+    job = {
+        "SLURM_JOB_ID": str(port),
+        "SLURM_STEP_NODELIST": "localhost",
+        "SLURM_NTASKS": "2",
+        "SLURM_STEP_NUM_TASKS": "2",
+    }
+    args = command(tmp_path, "train.steps=2")
+    for task in [spawn(*args, env=job | {"SLURM_PROCID": i, "SLURM_LOCALID": i}) for i in "01"]:
+        assert "2 × cpu on 2 host(s)" in finish(task)[1]
+
+
+def test_a_run_in_a_bucket_resumes_on_a_fresh_machine(command, undisturbed, tmp_path):
+    pytest.importorskip("tensorflow", reason="the test is of the bucket beside the wmt extra")
+    args = command("gs://bucket/my run")
+    with serve_bucket() as bucket:
+        machines = [bucket | {"XDG_CACHE_HOME": str(tmp_path / name)} for name in "abc"]
+        wait_for_line(process := spawn(*args, env=machines[0]), "step 150: validating")
+        process.terminate()
+        finish(process, 143)
+        wait_for_line(process := spawn(*args, env=machines[1]), "resuming from step 150")
+        process.kill()  # it leaves its lease behind
+        finish(process, -signal.SIGKILL)
+        assert "to see whether the run that locked" in finish(spawn(*args, env=machines[2]))[1]
+        fetch = (
+            "import sys, t2t_jax; from t2t_jax import files; source, target = map(files.path, sys.argv[1:]);"
+            "t2t_jax.load(source).save(target / 'model'); files.copy(source / 'metrics.jsonl', target / 'metrics.jsonl')"
+        )
+        finish(spawn("gs://bucket/my run", tmp_path / "fetched", program=("-c", fetch), env=bucket))
+    assert_same_run(tmp_path / "fetched", undisturbed)
+
+
+def test_a_live_lease_in_a_bucket_refuses_a_second_run():
+    script = """
+from t2t_jax import InputError, files
+from t2t_jax.training import lock
+lock.LEASE_SECONDS = 3
+with lock.locked(files.path("gs://bucket/run")):
+    try:
+        with lock.locked(files.path("gs://bucket/run")):
+            pass
+    except InputError as error:
+        print(error)
+"""
+    with serve_bucket() as bucket:
+        assert "another run is using" in finish(spawn(program=("-c", script), env=bucket))[0]
+
+
+def test_a_terminal_gets_a_progress_bar_in_place_of_log_lines(command, tmp_path):
+    reader, terminal = pty.openpty()
+    process, shown = spawn(*command(tmp_path), stderr=terminal, env={"TERM": "xterm", "COLUMNS": "100"}), b""
+    os.close(terminal)
+    with open(reader, "rb", buffering=0) as screen, pytest.raises(OSError):  # its end reads as an error
+        while block := screen.read(4096):
+            shown += block
+    assert process.communicate() and process.returncode == 0
+    assert "━".encode() in shown and b"tokens/s" in shown and b"step 1/300" not in shown
+    assert t2t_jax.info(tmp_path)["config"]["train"]["steps"] == 300

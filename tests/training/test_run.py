@@ -1,0 +1,185 @@
+import json
+import shutil
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax.traverse_util import flatten_dict
+
+import t2t_jax
+from t2t_jax import InputError
+from t2t_jax.model.transformer import param_shapes
+from t2t_jax.training import loop
+from t2t_jax.training.lock import locked
+from t2t_jax.weights.checkpoints import mean_params, saved_steps
+from tests.support import (
+    assert_close,
+    assert_same_run,
+    logged,
+    tiny_command,
+    tiny_config,
+    weights,
+    write_corpus,
+)
+
+
+@pytest.fixture(scope="module")
+def corpus(tmp_path_factory):
+    return write_corpus(tmp_path_factory.mktemp("corpus"), 100)
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory, corpus):
+    folder = tmp_path_factory.mktemp("finished")
+    t2t_jax.train(tiny_config(corpus), folder)
+    return folder
+
+
+@pytest.fixture
+def copy(finished, tmp_path):
+    return shutil.copytree(finished, tmp_path / "copy")
+
+
+def tamper(monkeypatch, change):
+    """Puts `change(real step, state, batch)` in the place of the trainer's step."""
+    build = loop.build_training
+
+    def patched(*args):
+        training = build(*args)
+        return training._replace(step=lambda state, batch: change(training.step, state, batch))
+
+    monkeypatch.setattr(loop, "build_training", patched)
+
+
+def nan_at(steps):
+    def change(step, state, batch):
+        if int(state.step) + 1 not in steps:
+            return step(state, batch)
+        sound = jax.tree.map(jnp.copy, state.params)
+        state, sums = step(state._replace(params=jax.tree.map(lambda x: x * jnp.nan, state.params)), batch)
+        return state._replace(params=sound), sums
+
+    return change
+
+
+def test_a_run_learns_and_leaves_all_its_files(trained):
+    results = json.loads((trained / "results.json").read_text())
+    assert results["test"]["bleu"] > 90 and results["test"]["lines"] == 200
+    assert results["devices"] == 4 and 0.85 < results["target_tokens"] / (250 * 1024) <= 1
+    assert logged(trained)[250] < 1.2 < logged(trained)[50]
+    assert logged(trained, "valid_perplexity")[250] == pytest.approx(
+        np.exp(logged(trained, "valid_loss")[250])
+    )
+    assert any(b"valid_bleu" in file.read_bytes() for file in (trained / "tensorboard").iterdir())
+    assert {file.name for file in (trained / "model").iterdir()} == {
+        "config.json",
+        "model.safetensors",
+        "vocab.model",
+    }
+
+
+def test_4_steps_a_restart_and_6_equal_10_bit_for_bit(corpus, finished, tmp_path):
+    t2t_jax.train(tiny_config(corpus, "train.steps=4"), tmp_path)
+    with (tmp_path / "metrics.jsonl").open("a") as metrics:  # as a run that was killed later leaves it
+        metrics.write('{"step": 5, "loss": 0.0}\n{"step": 6, "lo')
+    t2t_jax.train(tiny_config(corpus), tmp_path)
+    assert_same_run(tmp_path, finished)
+    assert list(logged(tmp_path)) == list(range(1, 11))
+    assert logged(tmp_path, "epoch")[4] < logged(tmp_path, "epoch")[10]
+
+
+def test_the_model_is_the_mean_of_the_last_checkpoints_and_a_short_run_averages_what_it_has(
+    finished, tmp_path, cli
+):
+    assert saved_steps(finished / "checkpoints") == [9, 10]
+    shapes = param_shapes(t2t_jax.load(finished).model)
+    ninth, tenth = (
+        flatten_dict(mean_params(finished / "checkpoints", [step], shapes), sep="/") for step in (9, 10)
+    )
+    assert not np.array_equal(ninth["embedding/table"], tenth["embedding/table"])
+    assert_close(weights(finished), {name: (ninth[name] + tenth[name]) / 2 for name in ninth}, atol=1e-7)
+    cli("average", finished, "--last", 7, "--output", tmp_path / "model")
+    assert_close(weights(tmp_path), weights(finished), atol=0)
+    assert "not an empty folder" in cli("average", finished, "--output", tmp_path / "model", status=2).err
+
+
+def test_a_nan_at_step_3_is_skipped_and_counted(corpus, tmp_path, monkeypatch):
+    tamper(monkeypatch, nan_at({3}))
+    assert t2t_jax.train(tiny_config(corpus), tmp_path)["skipped_updates"] == 1
+    assert [step for step, loss in logged(tmp_path).items() if loss is None] == [3]
+    assert all(np.isfinite(x).all() for x in weights(tmp_path).values())
+
+
+def test_many_nans_in_a_row_stop_the_run_with_sound_checkpoints(corpus, tmp_path, monkeypatch):
+    tamper(monkeypatch, nan_at(range(3, 99)))
+    with pytest.raises(InputError, match="5 updates in a row were not finite"):
+        t2t_jax.train(tiny_config(corpus, "train.max_skipped=5"), tmp_path)
+    assert saved_steps(tmp_path / "checkpoints") == [3, 6]
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(t2t_jax.load(tmp_path).params))
+
+
+def test_running_out_of_memory_names_the_setting(corpus, tmp_path, monkeypatch):
+    tamper(monkeypatch, lambda *_: jnp.zeros(2**46).block_until_ready())
+    with pytest.raises(InputError, match=r"train\.micro_batch_tokens"):
+        t2t_jax.train(tiny_config(corpus), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("model.d_ff=32", "model.d_ff was 24 and is now 32"),
+        ("train.optimizer=muon", "train.optimizer was adam"),
+        ("vocab.size=390", "vocab.size was 400"),
+        ("train.steps=5", "already at step 10"),
+    ],
+)
+def test_resuming_with_another_shape_is_refused_and_loses_nothing(corpus, copy, finished, override, message):
+    with pytest.raises(InputError, match=message):
+        t2t_jax.train(tiny_config(corpus, override), copy)
+    for name in ("config.json", "results.json", "data/manifest.json"):
+        assert (copy / name).read_bytes() == (finished / name).read_bytes()
+
+
+def test_resuming_on_another_corpus_is_refused_but_a_moved_one_is_fine(copy, tmp_path):
+    with pytest.raises(InputError, match=r"another corpus \(100 pairs, now 99\)"):
+        t2t_jax.train(tiny_config(write_corpus(tmp_path, 99)), copy)
+    assert t2t_jax.train(tiny_config(write_corpus(tmp_path, 100), "train.steps=12"), copy)["steps"] == 12
+
+
+def test_init_from_starts_at_step_0_with_the_models_weights_and_vocabulary(corpus, trained, tmp_path):
+    t2t_jax.train(
+        tiny_config(corpus, "train.steps=1", "train.learning_rate=1e-6"), tmp_path, init_from=trained
+    )
+    assert list(logged(tmp_path)) == [1]
+    assert_close(weights(tmp_path), weights(trained))
+    assert (tmp_path / "model" / "vocab.model").read_bytes() == (
+        trained / "model" / "vocab.model"
+    ).read_bytes()
+
+
+def test_a_second_run_in_one_work_folder_is_refused(corpus, copy):
+    with locked(copy), pytest.raises(InputError, match="another run is using"):
+        t2t_jax.train(tiny_config(corpus), copy)
+
+
+def test_a_damaged_checkpoint_or_token_file_is_named(corpus, copy):
+    (tokens := copy / "data" / "source.ids").write_bytes((sound := tokens.read_bytes())[:-2])
+    with pytest.raises(InputError, match=r"source\.ids: is damaged"):
+        t2t_jax.train(tiny_config(corpus, "train.steps=11"), copy)
+    tokens.write_bytes(sound)
+    shutil.rmtree(copy / "checkpoints" / "10" / "params")
+    with pytest.raises(InputError, match="checkpoints/10: is damaged"):
+        t2t_jax.train(tiny_config(corpus), copy)
+
+
+@pytest.mark.parametrize("device", ["gpu", "tpu"])
+def test_an_accelerator_that_is_asked_for_and_missing_is_an_error(corpus, tmp_path, cli, device):
+    assert "finds only cpu" in cli(*tiny_command(corpus, tmp_path / "run"), "--device", device, status=2).err
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_first_log_line_lists_the_devices_and_results_go_to_standard_output(corpus, copy, trained, cli):
+    printed = cli(*tiny_command(corpus, copy), "--json")
+    assert printed.err.startswith("devices: 4 × cpu on 1 host")
+    assert json.loads(printed.out) == json.loads((copy / "results.json").read_text())
