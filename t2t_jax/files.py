@@ -24,8 +24,11 @@ def path(location: PathLike) -> Path:
     """A `Path`, or for `gs://` an object that acts like one."""
     if not is_remote(location):
         return Path(location).expanduser()
+    import fsspec
     from etils import epath
 
+    # By default a folder's listing is remembered for ever, which hides what other hosts write.
+    fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
     return cast(Path, epath.Path(location))
 
 

@@ -12,6 +12,7 @@ import pytest
 os.environ.update(
     JAX_PLATFORMS="cpu",
     JAX_NUM_CPU_DEVICES="4",
+    JAX_DISABLE_MOST_OPTIMIZATIONS="1",  # tiny models take longer to compile than to run
     TPU_SKIP_MDS_QUERY="1",
     NO_GCE_CHECK="true",
     HF_HUB_OFFLINE="1",

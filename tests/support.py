@@ -25,12 +25,12 @@ TINY = [
     *(
         "vocab.size=400",
         "train.steps=10",
-        "train.batch_tokens=256",
+        "train.batch_tokens=512",
         "train.warmup_steps=3",
         "train.log_every=1",
     ),
     *("train.schedule=inverse_sqrt", "train.checkpoint_every=3", "train.average_last=2", "data.holdout=0"),
-    *("decode.beam_size=1", "decode.max_extra_length=2"),
+    *("data.max_length=64", "decode.beam_size=1", "decode.max_extra_length=2"),
 ]
 
 

@@ -216,12 +216,12 @@ def run_attention(args: Namespace) -> None:
 
 
 def run_sweep(args: Namespace) -> None:
-    from t2t_jax.experiments.report import markdown_table
+    from t2t_jax.experiments.report import summarize
 
     config, prints = _run_config(args), _connect(args)
     runs = t2t_jax.sweep_table3(config, args.workdir, rows=args.rows, data_dir=args.data_dir)
     if prints:
-        _print(args, runs, markdown_table)
+        _print(args, list(map(summarize, runs)), lambda _: t2t_jax.report(runs))
 
 
 def run_report(args: Namespace) -> None:

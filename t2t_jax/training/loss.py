@@ -23,8 +23,10 @@ def cross_entropy(logits: Float[Array, "B T V"], target: Tokens, label_smoothing
     check_tokens("target", target)
     if logits.shape[:-1] != target.ids.shape:
         raise ValueError(f"logits {logits.shape} must be target's shape {target.ids.shape} plus one axis")
-    loss, nll = _token_losses(logits.astype(jnp.float32), target.ids, label_smoothing)
-    real = target.segments > 0
+    # As one matrix, which is how the model makes them, the logits need no copy.
+    rows = logits.astype(jnp.float32).reshape(-1, logits.shape[-1])
+    loss, nll = _token_losses(rows, target.ids.ravel(), label_smoothing)
+    real = target.segments.ravel() > 0
     return LossSums(jnp.sum(loss * real), jnp.sum(nll * real), jnp.sum(real, dtype=jnp.float32))
 
 

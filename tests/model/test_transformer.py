@@ -69,7 +69,7 @@ def test_a_row_of_padding_gives_finite_loss_and_float32_gradients_in_bfloat16():
     model, params = small_model(dtype="bfloat16")
     loss, gradients = loss_and_gradients(model, params, batch_of([5, 0]))
     assert all(x.dtype == jnp.float32 and np.isfinite(x).all() for x in jax.tree.leaves((loss, gradients)))
-    assert loss == pytest.approx(loss_and_gradients(*small_model(), batch_of([5, 0]))[0], rel=0.02)
+    assert loss == pytest.approx(float(loss_and_gradients(*small_model(), batch_of([5, 0]))[0]), rel=0.02)
     encoded = jax.eval_shape(lambda: model.apply({"params": params}, batch_of([5]).source, method="encode"))
     assert encoded.dtype == jnp.bfloat16
 

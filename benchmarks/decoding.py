@@ -1,0 +1,148 @@
+"""The decoding contestants, on the same weights in float32. As a program: how often their greedy text agrees."""
+
+import argparse
+import functools
+import json
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import sentencepiece
+
+import t2t_jax as product
+from t2t_jax import inference, parallel
+from t2t_jax.data.prepared import Prepared
+from t2t_jax.data.vocab import MarianVocabulary
+
+Round = Callable[[], dict[str, Any]]
+Translate = Callable[[list[str]], list[str]]
+FIXED = np.random.default_rng(0).integers(3, 37_000, (32, 31)).tolist()  # and the end token
+
+
+def _base() -> product.Translator:
+    """The paper's base model with random weights."""
+    config = product.load_config("base_ende", ["model.dtype=float32", "decode.max_extra_length=0"])
+    spm = product.train_vocabulary(["a b"], 262).files["vocab.model"]
+    pieces = {piece: i for i, piece in enumerate(["</s>", "<unk>", "<pad>", *map(str, range(3, 37_000))])}
+    params = jax.jit(product.init_params, static_argnums=0)(
+        product.Transformer(config.model, 37_000), jax.random.key(0)
+    )
+    return product.Translator(config, MarianVocabulary(spm, spm, json.dumps(pieces).encode()), params)
+
+
+def _trained(model: str) -> product.Translator:
+    loaded = product.load(model)
+    return product.Translator(
+        loaded.config.replace({"model.dtype": "float32"}), loaded.vocabulary, loaded.params
+    )
+
+
+def _text_round(model: str, translate: Translate) -> Round:
+    """Tokens are the references', so that every contestant is credited with the same work."""
+    data = Prepared(Path(model) / "data")
+    sources, _, references, _ = map(list, zip(*data.examples("test"), strict=True))
+    bleu = functools.cache(
+        lambda outputs: product.score_translations(outputs, references)["bleu"]
+    )  # in the first round
+    return lambda: {
+        "tokens": data.report["test"]["target"]["tokens"],
+        "bleu": bleu(tuple(translate(sources))),
+    }
+
+
+def _ctranslate2(translator: product.Translator) -> tuple[Any, str]:
+    import ctranslate2 as peer
+
+    translator.export(folder := tempfile.mkdtemp(), "ctranslate2")
+    return peer.Translator(folder, "auto", compute_type="float32", intra_threads=os.cpu_count()), folder
+
+
+def ctranslate2_text(translator: product.Translator, beam_size: int) -> Translate:
+    peer, folder = _ctranslate2(translator)
+    spm = sentencepiece.SentencePieceProcessor(f"{folder}/source.spm")
+    options = {"beam_size": beam_size, "max_batch_size": 64, "length_penalty": translator.config.decode.alpha}
+    return lambda lines: spm.decode(
+        [r.hypotheses[0] for r in peer.translate_batch(spm.encode(lines, out_type=str), **options)]
+    )
+
+
+def transformers_text(translator: product.Translator, beam_size: int) -> Translate:
+    import torch
+    from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+    translator.export(folder := tempfile.mkdtemp(), "transformers")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    tokenizer, model = (
+        AutoTokenizer.from_pretrained(folder),
+        AutoModelForSeq2SeqLM.from_pretrained(folder).to(device),
+    )
+    options = {"num_beams": beam_size} | (
+        {"length_penalty": translator.config.decode.alpha} if beam_size > 1 else {}
+    )
+
+    def translate(lines: list[str]) -> list[str]:
+        order, outputs = sorted(range(len(lines)), key=lambda i: len(lines[i])), []
+        for start in range(0, len(order), 32):
+            inputs = tokenizer(
+                [lines[i] for i in order[start : start + 32]], padding=True, return_tensors="pt"
+            )
+            ids = model.generate(**inputs.to(device), max_length=inputs.input_ids.shape[1] + 51, **options)
+            outputs += tokenizer.batch_decode(ids, skip_special_tokens=True)
+        return [output for _, output in sorted(zip(order, outputs, strict=True))]
+
+    return translate
+
+
+def t2t_jax(work: str, args: argparse.Namespace) -> Round:
+    if work == "decode_text":
+        return _text_round(args.model, functools.partial(_trained(args.model).translate, beam_size=4))
+    base, mesh = _base(), parallel.make_mesh(jax.local_devices())
+    search = inference.Search(base.model, base.config.decode, eos_id=0, banned_ids=(0,))
+    run = functools.partial(
+        inference.search_ids, search, base.params, mesh, [[*ids, 0] for ids in FIXED], [0] * 32
+    )
+    return lambda: {"tokens": sum(int(found.lengths[0]) for found in run())}
+
+
+def ctranslate2(work: str, args: argparse.Namespace) -> Round:
+    if work == "decode_text":
+        return _text_round(args.model, ctranslate2_text(_trained(args.model), 4))
+    peer, sources = _ctranslate2(_base())[0], [list(map(str, ids)) for ids in FIXED]
+    options = {"beam_size": 4, "min_decoding_length": 32, "max_decoding_length": 32}
+    return lambda: {"tokens": sum(len(r.hypotheses[0]) for r in peer.translate_batch(sources, **options))}
+
+
+def transformers(work: str, args: argparse.Namespace) -> Round:
+    return _text_round(args.model, transformers_text(_trained(args.model), 4))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help="a work folder with a test set")
+    model = parser.parse_args().model
+    ours, examples = _trained(model), Prepared(Path(model) / "data").examples("test")
+    sources = [example.source for example in examples]
+    expected = np.array(ours.translate(sources, beam_size=1))
+    for name, peer in (("CTranslate2", ctranslate2_text), ("transformers", transformers_text)):
+        print(
+            f"{name}: the same greedy text on {np.sum(expected == peer(ours, 1)(sources))} of {len(sources)} lines"
+        )
+    with tempfile.TemporaryDirectory() as folder:
+        ours.export(folder, "transformers")
+        back = product.import_marian(folder)
+    batch = [
+        product.pad(ours.vocabulary.encode([example[side] for example in examples[:100]])) for side in (0, 1)
+    ]
+    before, after = (
+        jax.jit(t.model.apply)({"params": t.params}, *batch)[..., : len(ours.vocabulary)]
+        for t in (ours, back)
+    )
+    print(f"export then import: logits differ by at most {np.abs(before - after).max():.1e}")
+
+
+if __name__ == "__main__":
+    main()

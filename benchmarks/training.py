@@ -1,0 +1,170 @@
+"""The training contestants. All have the same sizes, dropout sites, precision, text and token budget."""
+
+import itertools
+import tempfile
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from t2t_jax import Config, load_config, pad, prepare
+from t2t_jax.data.prepared import Prepared
+from t2t_jax.data.store import TokenStore, write_store
+
+Round = Callable[[], dict[str, Any]]
+TINY = ["model.num_layers=4", "model.d_model=128", "model.d_ff=256", "model.num_heads=4", "model.dropout=0.3"]
+MULTI30K = ["data.dataset=multi30k", "data.max_length=64", "train.shard_optimizer=false"]
+WORKS = {  # preset, overrides, steps a round
+    "train_tiny": ("base_ende", [*MULTI30K, *TINY, "vocab.size=8000", "train.batch_tokens=2048"], 6),
+    "train_base": ("base_ende", [*MULTI30K, "train.batch_tokens=1024"], 1),
+    "gpu_base": ("base_ende", ["model.dtype=bfloat16"], 20),
+    "gpu_big": ("big_ende", ["model.dtype=bfloat16"], 10),
+}
+
+
+def _setting(work: str, args: Namespace) -> tuple[Config, TokenStore, int]:
+    preset, overrides, steps = WORKS[work]
+    config, folder = load_config(preset, overrides), Path(tempfile.mkdtemp())
+    if work.startswith("gpu"):  # random ids, with WMT's spread of lengths
+        rng = np.random.default_rng(0)
+        lengths = np.clip(rng.gamma(3, 10, 50_000) * rng.normal(1, 0.1, (2, 50_000)), 2, 256).astype(int)
+        write_store(
+            folder,
+            config.vocab.size,
+            [[[rng.integers(2, config.vocab.size, n) for n in side] for side in lengths]],
+        )
+        return config, TokenStore(folder, config.vocab.size), steps
+    prepare(config.replace({"vocab.size": 8000}), folder, data_dir=args.data_dir)
+    return config, Prepared(folder / "data").open_store(), steps
+
+
+def _flops_per_token(config: Config) -> int:
+    """Six for each weight in a matrix product: no credit for attention scores or for padding."""
+    model = config.model
+    return 6 * model.d_model * (model.num_layers * (12 * model.d_model + 4 * model.d_ff) + config.vocab.size)
+
+
+def t2t_jax(work: str, args: Namespace, kernel: str = "plain") -> Round:
+    import jax
+
+    from t2t_jax import parallel
+    from t2t_jax.data.packing import Cursor, batches
+    from t2t_jax.training.layout import choose_layout
+    from t2t_jax.training.step import build_training
+
+    config, store, steps = _setting(work, args)
+    config, device = config.replace({"model.attention_kernel": kernel}), jax.devices()[0]
+    layout = choose_layout(config, config.vocab.size, 1, (device.memory_stats() or {}).get("bytes_limit"))
+    mesh = parallel.make_mesh([device])
+    training = build_training(config, config.vocab.size, mesh, layout.micro_batches)
+    stream = batches(
+        store, config.data.row_lengths, config.rows_per_update, 0, Cursor(), range(layout.device_rows)
+    )
+    ready, state = iter(list(itertools.islice(stream, steps * (1 + args.rounds)))), training.start(None)
+
+    def one_round() -> dict[str, Any]:
+        nonlocal state
+        counts = []
+        for batch, _ in itertools.islice(ready, steps):
+            state, sums = training.step(state, parallel.from_hosts(batch, mesh))
+            counts.append(sums.tokens)
+        jax.block_until_ready(state)
+        figures = {"tokens": sum(map(float, counts)), "flops_per_token": _flops_per_token(config)}
+        return figures | {"peak_device_mb": (device.memory_stats() or {}).get("peak_bytes_in_use", 0) >> 20}
+
+    return one_round
+
+
+def t2t_jax_cudnn(work: str, args: Namespace) -> Round:
+    return t2t_jax(work, args, "cudnn")
+
+
+def _bucketed(store: TokenStore, budget: int) -> Iterator[list[np.ndarray]]:
+    """Batches of like lengths in a random order, padded with -1 to at most `budget` tokens a side."""
+    lengths = np.array([np.diff(offsets) for offsets in store.offsets])
+    groups: list[list[int]] = [[]]
+    for pair in np.lexsort((*lengths, lengths.max(axis=0))):
+        if (len(groups[-1]) + 1) * lengths[:, pair].max() > budget:
+            groups.append([])
+        groups[-1].append(pair)
+    for group in itertools.cycle(np.random.default_rng(0).permutation(len(groups))):
+        sides = zip(store.ids, store.offsets, strict=True)
+        padded = (pad([ids[offsets[i] : offsets[i + 1]] for i in groups[group]]) for ids, offsets in sides)
+        yield [np.where(side.segments, side.ids, -1) for side in padded]
+
+
+def pytorch(work: str, args: Namespace, compiled: bool = False) -> Round:
+    import torch
+    from torch import nn
+
+    config, store, steps = _setting(work, args)
+    size, device = config.model, "cuda" if torch.cuda.is_available() else "cpu"
+    table, positions = (
+        nn.Embedding(config.vocab.size, size.d_model),
+        torch.randn(256, size.d_model, device=device),
+    )
+    nn.init.normal_(table.weight, std=size.d_model**-0.5)
+    core = nn.Transformer(
+        size.d_model,
+        size.num_heads,
+        size.num_layers,
+        size.num_layers,
+        size.d_ff,
+        size.dropout,
+        batch_first=True,
+    )
+    core.encoder.norm = core.decoder.norm = None
+    for module in core.modules():  # the paper has no dropout inside attention or the feed-forward block
+        if isinstance(module, nn.MultiheadAttention):
+            module.dropout = 0.0
+        elif isinstance(module, nn.TransformerEncoderLayer | nn.TransformerDecoderLayer):
+            module.dropout = nn.Identity()
+    optimizer = torch.optim.Adam(
+        nn.ModuleList([table, core]).to(device).parameters(), 1e-5, (0.9, 0.98), 1e-9, fused=True
+    )
+
+    def embed(ids: torch.Tensor) -> torch.Tensor:
+        return nn.functional.dropout(
+            table(ids.clamp(min=0)) * size.d_model**0.5 + positions[: ids.shape[1]], size.dropout
+        )
+
+    def loss(source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+        causal = nn.Transformer.generate_square_subsequent_mask(target.shape[1], device)
+        masks = {
+            "src_key_padding_mask": source < 0,
+            "memory_key_padding_mask": source < 0,
+            "tgt_mask": causal,
+        }
+        with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
+            logits = (
+                core(embed(source), embed(target.roll(1, 1)), **masks, tgt_is_causal=True) @ table.weight.T
+            )
+            return nn.functional.cross_entropy(
+                logits.flatten(0, 1), target.flatten(), ignore_index=-1, label_smoothing=0.1
+            )
+
+    forward = torch.compile(loss, dynamic=True) if compiled else loss
+    ready = iter(
+        list(itertools.islice(_bucketed(store, config.train.batch_tokens), steps * (1 + args.rounds)))
+    )
+
+    def one_round() -> dict[str, Any]:
+        tokens = 0
+        for source, target in itertools.islice(ready, steps):
+            optimizer.zero_grad()
+            forward(*(torch.from_numpy(side).long().to(device) for side in (source, target))).backward()
+            optimizer.step()
+            tokens += int((target >= 0).sum())
+        table.weight[0, 0].item()  # waits for the device
+        figures = {"tokens": tokens, "flops_per_token": _flops_per_token(config)}
+        return figures | {
+            "peak_device_mb": torch.cuda.max_memory_allocated() >> 20 if device == "cuda" else 0
+        }
+
+    return one_round
+
+
+def pytorch_compiled(work: str, args: Namespace) -> Round:
+    return pytorch(work, args, compiled=True)

@@ -1,0 +1,190 @@
+"""The real `wmt14_translate` builder, with only the archives stood in for."""
+
+import gzip
+import hashlib
+import http.server
+import io
+import json
+import tarfile
+import threading
+
+import pytest
+
+import t2t_jax
+from t2t_jax import InputError
+from t2t_jax.data.demo import demo_pairs
+from t2t_jax.data.prepared import Prepared
+from tests.bucket import serve_bucket
+from tests.support import TINY, finish, spawn
+
+pytestmark = pytest.mark.slow
+PAIRS = demo_pairs("valid") + demo_pairs("test")
+
+
+def archives(lang, test_sgml=None):
+    """WMT's archives by name, with 40 pairs in each training part, 20 for validation and 30 for testing."""
+
+    def part(stem, number, pack=lambda content: content, suffix=""):
+        sides = zip(
+            ("en", lang), zip(*PAIRS[40 * number :][: 20 if "dev/" in stem else 40], strict=True), strict=True
+        )
+        return {f"{stem}.{code}{suffix}": pack("\n".join(lines).encode() + b"\n") for code, lines in sides}
+
+    def sgml(side):
+        segments = (f'<seg id="{i}">{pair[side]}</seg>\n' for i, pair in enumerate(PAIRS[-30:], 1))
+        return f"<doc>\n{''.join(segments)}</doc>\n".encode()
+
+    names = (f"newstest2014-{lang}en-ref.en.sgm", f"newstest2014-{lang}en-src.{lang}.sgm")
+    test = {
+        f"dev/{name}": (test_sgml / name).read_bytes() if test_sgml else sgml(i)
+        for i, name in enumerate(names)
+    }
+    members = {
+        "training-parallel-europarl-v7.tgz": part(f"training/europarl-v7.{lang}-en", 0),
+        "training-parallel-commoncrawl.tgz": part(f"commoncrawl.{lang}-en", 1),
+        "training-parallel-nc-v9.tgz": part(f"training/news-commentary-v9.{lang}-en", 2),
+        "training-parallel-un.tgz": part(f"un/undoc.2000.{lang}-en", 3),
+        "training-giga-fren.tar": part("giga-fren.release2.fixed", 4, gzip.compress, ".gz"),
+        "dev.tgz": part("dev/newstest2013", 5) | test,
+    }
+    packed = {}
+    for name, contents in members.items():
+        with tarfile.open(
+            fileobj=(buffer := io.BytesIO()), mode="w:gz" if name.endswith("tgz") else "w"
+        ) as tar:
+            for path, content in contents.items():
+                (member := tarfile.TarInfo(path)).size = len(content)
+                tar.addfile(member, io.BytesIO(content))
+        packed[name] = buffer.getvalue()
+    return packed
+
+
+@pytest.fixture
+def tfds():
+    return pytest.importorskip("tensorflow_datasets")
+
+
+@pytest.fixture
+def stand_in(tfds, monkeypatch):
+    """Swaps the builder's checksums for those of given archives, and sends all HTTP to a loopback proxy."""
+    served, builder = {}, tfds.builder_cls("wmt14_translate")
+
+    class Proxy(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            content = served.get(self.path.rpartition("/")[2], b"")
+            self.send_response(200 if content else 404)
+            self.send_header("Content-Length", len(content))
+            self.end_headers()
+            self.wfile.write(content)
+
+    def use(packed, manual=None):
+        infos = {
+            url: type(old)(type(old.size)(len(content)), hashlib.sha256(content).hexdigest(), old.filename)
+            for url, old in builder.url_infos.items()
+            if (content := packed.get(old.filename))
+        }
+        monkeypatch.setattr(builder, "url_infos", infos)
+        if manual is None:
+            return served.update(packed)
+        manual.mkdir(parents=True)
+        for name, content in packed.items():
+            (manual / name).write_bytes(content)
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        for name in ("http_proxy", "https_proxy"):
+            monkeypatch.setenv(name, f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        yield use
+        server.shutdown()
+
+
+def pairs_of(workdir, split):
+    return sorted(
+        (example.source, example.reference) for example in Prepared(workdir / "data").examples(split)
+    )
+
+
+@pytest.mark.parametrize(("lang", "by_hand", "count"), [("de", False, 120), ("fr", True, 200)])
+def test_a_shrunken_paper_preset_trains_from_english_and_scores_the_test_split(
+    stand_in, tmp_path, lang, by_hand, count
+):
+    stand_in(archives(lang), tmp_path / "tfds" / "downloads" / "manual" if by_hand else None)
+    config = t2t_jax.load_config(f"base_en{lang}", [*TINY, "data.max_length=64", "train.steps=3"])
+    results = t2t_jax.train(config, tmp_path / "run", data_dir=tmp_path / "tfds")
+    assert results["test"]["lines"] == 30 and "not sacreBLEU" in results["test"]["paper"]["signature"]
+    assert Prepared(tmp_path / "run" / "data").report["train"]["pairs"] == count
+    assert pairs_of(tmp_path / "run", "valid") == sorted(PAIRS[200:220])
+    written = [
+        (tmp_path / "run" / "outputs" / f"test.{kind}").read_text().splitlines() for kind in ("src", "ref")
+    ]
+    assert sorted(zip(*written, strict=True)) == sorted(PAIRS[-30:])
+
+
+def test_a_prepared_tfrecord_folder_is_read_in_either_direction_and_checked(tfds, stand_in, tmp_path):
+    stand_in(archives("de"))
+    builder = tfds.builder("wmt14_translate/de-en", data_dir=tmp_path / "tfds", file_format="tfrecord")
+    builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
+    config = t2t_jax.load_config("base_ende", ["vocab.size=400", "data.langs=de-en"])
+    t2t_jax.prepare(config, tmp_path / "run", data_dir=builder.data_dir)
+    assert pairs_of(tmp_path / "run", "test") == sorted(pair[::-1] for pair in PAIRS[-30:])
+    with pytest.raises(InputError, match="has de and en, not --langs en-cs"):
+        t2t_jax.prepare(config.replace({"data.langs": "en-cs"}), tmp_path / "run", data_dir=tmp_path / "tfds")
+    next(builder.data_path.glob("*-train.*")).unlink()
+    with pytest.raises(InputError, match="should have 120 pairs, but has 0"):
+        t2t_jax.prepare(config, tmp_path / "other", data_dir=tmp_path / "tfds")
+
+
+def test_the_test_split_is_the_3003_lines_of_newstest2014(stand_in, real_data, tmp_path):
+    stand_in(archives("de", real_data / "wmt"))
+    t2t_jax.prepare(
+        t2t_jax.load_config("base_ende", ["vocab.size=400"]), tmp_path / "run", data_dir=tmp_path / "tfds"
+    )
+    sides = [
+        (real_data / "wmt" / f"newstest2014.en-de.{lang}").read_text().split("\n")[:-1]
+        for lang in ("en", "de")
+    ]
+    assert len(sides[0]) == 3003 and pairs_of(tmp_path / "run", "test") == sorted(zip(*sides, strict=True))
+
+
+def test_a_failed_download_or_a_wrong_name_says_what_to_do(stand_in, tmp_path):
+    for name in ("wmt14_translate/de-en", "nonesuch"):
+        with pytest.raises(InputError, match=f"TFDS cannot prepare {name} .*downloads/manual"):
+            t2t_jax.prepare(
+                t2t_jax.load_config("base_ende", [f"data.dataset={name}"]),
+                tmp_path / "run",
+                data_dir=tmp_path,
+            )
+
+
+def test_a_data_folder_in_a_bucket_is_prepared_once_and_read_by_another_machine(tfds, tmp_path):
+    script = """
+import pathlib, sys, tensorflow_datasets as tfds
+from t2t_jax import cli, files
+tfds.builder_cls("wmt14_translate").url_infos.clear()
+for archive in pathlib.Path(sys.argv[1]).iterdir():
+    files.copy(archive, files.path("gs://bucket/data/downloads/manual") / archive.name)
+sys.exit(cli.main(sys.argv[2:]))
+"""
+    (manual := tmp_path / "manual").mkdir()
+    for name, content in archives("de").items():
+        (manual / name).write_bytes(content)
+    args = (
+        "prepare",
+        "base_ende",
+        "--set=vocab.size=400",
+        "--data-dir",
+        "gs://bucket/data",
+        "--json",
+        "--workdir",
+    )
+    with serve_bucket() as bucket:
+        first, second = (
+            bucket | {"XDG_CACHE_HOME": str(tmp_path / name), "EPATH_USE_TF": "0"} for name in "ab"
+        )
+        assert (
+            "TFDS prepares"
+            in finish(spawn(manual, *args, tmp_path / "one", program=("-c", script), env=first))[1]
+        )
+        out, log = finish(spawn(*args, tmp_path / "two", env=second))
+    assert "TFDS prepares" not in log and json.loads(out)["train"]["pairs"] == 120

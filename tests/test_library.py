@@ -1,0 +1,156 @@
+import dataclasses
+import functools
+import inspect
+import re
+import runpy
+
+import jax
+import numpy as np
+import pydantic
+import pytest
+from flax import nnx
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+import t2t_jax
+from t2t_jax import parallel
+from t2t_jax.cli.parser import make_parser
+from tests.support import ROOT, assert_close, batch_of, finish, small_model, spawn
+
+MODEL, PARAMS = small_model()
+BATCH = batch_of([3, 5, 2, 4])
+
+
+def signature(name, function):
+    parameters = inspect.signature(function).parameters.values()
+    kept = [p.replace(annotation=p.empty) for p in parameters if p.name not in ("self", "parent", "name")]
+    return re.sub(r"<function (\w+) at \w+>", r"\1", f"{name}{inspect.Signature(kept)}")
+
+
+def public_interface():
+    for name in t2t_jax.__all__:
+        value = getattr(t2t_jax, name)
+        if inspect.isclass(value) and issubclass(value, pydantic.BaseModel | Exception):
+            yield name
+        else:
+            yield signature(name, value)
+        for member, function in vars(value).items() if inspect.isclass(value) else ():
+            if inspect.isfunction(function) and (
+                member == "__call__" or not re.match("_|setup|model_", member)
+            ):
+                yield signature(f"{name}.{member}", function)
+    yield from (f"{key} = {value!r}" for key, value in t2t_jax.Config().flat().items())
+    for command, parser in make_parser()._subparsers._group_actions[0].choices.items():
+        yield " ".join(
+            [
+                "t2t-jax",
+                command,
+                *(flag for a in parser._actions[1:] for flag in a.option_strings or [a.dest]),
+            ]
+        )
+
+
+def test_public_names_signatures_keys_and_flags_are_the_pinned_ones():
+    """Programs depend on every line of the file. Add lines, or optional arguments; change nothing else."""
+    assert list(public_interface()) == (ROOT / "tests" / "public_interface.txt").read_text().splitlines()
+
+
+def test_type_checkers_see_every_export():
+    stub = (ROOT / "t2t_jax" / "__init__.pyi").read_text()
+    assert sorted(re.findall(r"import (\w+) as \1", stub)) == t2t_jax.__all__
+
+
+def test_using_the_exports_starts_no_backend_changes_no_setting_and_loads_nothing_heavy():
+    script = """
+import logging, os, sys, t2t_jax
+assert "jax" not in sys.modules and "numpy" not in sys.modules
+import jax, jax._src.xla_bridge as bridge
+before = dict(jax.config.values), dict(os.environ), list(logging.root.handlers)
+for name in t2t_jax.__all__:
+    getattr(t2t_jax, name)
+t2t_jax.Transformer(t2t_jax.load_config("base_ende").model, 100)
+assert not bridge.backends_are_initialized()
+assert before == ({key: jax.config.values[key] for key in before[0]}, dict(os.environ), logging.root.handlers)
+print([name for name in ("orbax", "tensorflow", "tensorflow_datasets", "matplotlib", "torch") if name in sys.modules])
+"""
+    assert finish(spawn(program=("-c", script)))[0] == "[]\n"
+
+
+def everything(params, source, target):
+    """The model, the cached step and both searches."""
+    variables, limits = {"params": params}, source.segments.sum(axis=1) + 1
+    cache = MODEL.apply(variables, source, 6, 2, method="start")
+    step, options = functools.partial(MODEL.apply, variables, method="step"), {"max_length": 6, "eos_id": 0}
+    best = t2t_jax.beam_search(step, cache, limits, beam_size=2, reorder=t2t_jax.Cache.reorder, **options)
+    drawn = t2t_jax.sample(step, cache, limits, jax.random.key(0), num_samples=2, top_k=1, **options)
+    return MODEL.apply(variables, source, target), best.ids, best.scores, drawn.ids
+
+
+@functools.cache
+def expected():
+    return jax.device_get(jax.jit(everything)(PARAMS, *BATCH))
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_model_and_searches_run_on_a_users_mesh(kind):
+    plain = expected()
+    with jax.set_mesh(mesh := jax.make_mesh((4,), ("rows",), (kind,))):
+        assert_close(
+            jax.jit(everything)(PARAMS, *jax.device_put(BATCH, NamedSharding(mesh, PartitionSpec("rows")))),
+            plain,
+        )
+
+
+@pytest.mark.parametrize("transform", [jax.vmap, jax.pmap])
+def test_model_and_searches_run_under_vmap_and_pmap(transform):
+    mapped = transform(everything, in_axes=(None, 0, 0))
+    outputs = (jax.jit(mapped) if transform is jax.vmap else mapped)(
+        PARAMS, *jax.tree.map(lambda x: x[:, None], BATCH)
+    )
+    assert_close(jax.tree.map(lambda x: np.asarray(x)[:, 0], outputs), expected())
+
+
+def test_model_and_searches_run_under_shard_map():
+    specs = {"in_specs": (parallel.WHOLE, parallel.ROWS, parallel.ROWS), "out_specs": parallel.ROWS}
+    mapped = jax.shard_map(everything, mesh=parallel.make_mesh(jax.devices()), **specs)
+    assert_close(jax.jit(mapped)(PARAMS, *BATCH), expected())
+
+
+def test_the_model_trains_inside_an_nnx_model():
+    class Outer(nnx.Module):
+        def __init__(self):
+            self.inner = nnx.bridge.ToNNX(model, rngs=nnx.Rngs(0)).lazy_init(*BATCH)
+
+        def __call__(self, train):
+            return t2t_jax.cross_entropy(self.inner(*BATCH, train=train), BATCH.target).loss
+
+    model = dataclasses.replace(MODEL, config=MODEL.config.model_copy(update={"dropout": 0.1}))
+    outer = nnx.jit(lambda: Outer())()
+    gradients = nnx.jit(nnx.grad(lambda outer: outer(True)))(outer)
+    assert len(jax.tree.leaves(gradients)) == len(jax.tree.leaves(PARAMS))
+    assert all(np.abs(x).max() > 0 for x in jax.tree.leaves(gradients))
+
+
+def run_example(name, capsys):
+    runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
+    return capsys.readouterr().out
+
+
+def test_the_pmap_example_learns(capsys):
+    assert float(run_example("own_training_loop", capsys).split()[-1]) < 0.1
+
+
+def test_the_classifier_example_learns(capsys):
+    assert float(run_example("encoder_classifier", capsys).split()[-1]) > 0.95
+
+
+def test_the_search_example_beats_greedy(capsys):
+    greedy, beam = run_example("beam_search_other_model", capsys).splitlines()
+    assert greedy.endswith("probability 0.20") and beam == "beam 2: a cat, probability 0.40"
+
+
+def test_the_fine_tuning_example_teaches_a_word(trained, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["", str(trained), str(tmp_path)])
+    assert (
+        run_example("fine_tune", capsys)
+        == "before: Das Pferd sieht die Katze.\nafter: Der Gaul sieht die Katze.\n"
+    )

@@ -1,0 +1,280 @@
+"""Weights in and out, against transformers and CTranslate2 themselves."""
+
+import io
+import json
+import shutil
+import sys
+
+import numpy as np
+import pytest
+import sentencepiece
+
+import t2t_jax
+from t2t_jax import Config, InputError, Translator, pad
+from t2t_jax.data.demo import demo_pairs
+from t2t_jax.text.lines import read_lines
+from tests.support import SMALL, assert_close, logged, small_model, tiny_config, write_corpus
+
+SOURCES, TARGETS = map(list, zip(*demo_pairs("test"), strict=True))
+slow = pytest.mark.slow
+
+
+def logits_of(translator, sources=SOURCES[:4], targets=TARGETS[:4]):
+    ids = translator.vocabulary.encode(sources, "source"), translator.vocabulary.encode(targets, "target")
+    target = pad(ids[1])
+    return np.asarray(translator.model.apply({"params": translator.params}, pad(ids[0]), target))[
+        target.segments > 0
+    ]
+
+
+def random_translator(vocabulary, **settings):
+    config = Config(model=SMALL | settings, decode={"max_extra_length": 3})
+    return Translator(config, vocabulary, small_model(len(vocabulary), **settings)[1])
+
+
+def edit_json(file, **changes):
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+@pytest.fixture(scope="module")
+def exported(translator, tmp_path_factory):
+    translator.export(folder := tmp_path_factory.mktemp("exported"), "transformers")
+    return folder
+
+
+def test_export_then_import_gives_the_same_logits_on_the_original_ids(translator, exported, tmp_path, cli):
+    cli("import", exported, "--output", tmp_path / "back")
+    back = t2t_jax.load(tmp_path / "back")
+    assert back.vocabulary.encode(SOURCES) == translator.vocabulary.encode(SOURCES)
+    assert_close(logits_of(back)[:, :-1], logits_of(translator), atol=1e-4)
+    cli("export", tmp_path / "back", "--format", "transformers", "--output", tmp_path / "again")
+    assert (tmp_path / "again" / "model.safetensors").read_bytes() == (
+        exported / "model.safetensors"
+    ).read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"pre_norm": True}, "model.pre_norm"),
+        ({"positions": "learned"}, "model.positions"),
+        ({"d_k": 4}, "model.d_k = 4"),
+    ],
+)
+def test_a_setting_that_marian_cannot_express_is_refused_by_name(translator, tmp_path, settings, message):
+    with pytest.raises(InputError, match=message):
+        random_translator(translator.vocabulary, **settings).export(tmp_path / "out", "transformers")
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("format", ["transformers", pytest.param("ctranslate2", marks=slow)])
+@pytest.mark.parametrize("preset", ["multi30k", "small", "base_ende", "big_ende", "base_enfr", "big_enfr"])
+def test_presets_export_and_another_epsilon_only_draws_a_notice(translator, tmp_path, caplog, preset, format):
+    if format == "ctranslate2":
+        pytest.importorskip("ctranslate2")
+    settings = t2t_jax.load_config(
+        preset, ["model.d_model=32", "model.d_ff=8", "model.num_layers=1"]
+    ).model.model_dump()
+    random_translator(translator.vocabulary, **settings).export(tmp_path, format)
+    assert (tmp_path / {"transformers": "model.safetensors", "ctranslate2": "model.bin"}[format]).exists()
+    assert ("norm_epsilon" in caplog.text) == (format == "transformers" and "_en" in preset)
+
+
+@pytest.mark.parametrize(
+    ("file", "key", "value"),
+    [
+        ("config.json", "model_type", "bart"),
+        ("config.json", "share_encoder_decoder_embeddings", False),
+        ("config.json", "normalize_before", True),
+        ("config.json", "scale_embedding", False),
+        ("config.json", "decoder_ffn_dim", 7),
+        ("config.json", "activation_function", "tanh"),
+        ("config.json", "eos_token_id", 5),
+        ("tokenizer_config.json", "separate_vocabs", True),
+    ],
+)
+def test_what_the_importer_does_not_support_is_refused_by_name(exported, tmp_path, file, key, value):
+    edit_json(shutil.copytree(exported, tmp_path / "m") / file, **{key: value})
+    with pytest.raises(InputError, match=key):
+        t2t_jax.import_marian(tmp_path / "m")
+
+
+def test_pickled_weights_name_the_extra_and_safetensors_need_no_pytorch(exported, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    t2t_jax.import_marian(folder := shutil.copytree(exported, tmp_path / "m"))
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    with pytest.raises(InputError, match="'torch' extra"):
+        t2t_jax.import_marian(folder)
+
+
+@pytest.fixture(scope="module")
+def transformers():
+    pytest.importorskip("torch")
+    return pytest.importorskip("transformers")
+
+
+@pytest.fixture(scope="module")
+def opus(transformers, tmp_path_factory):
+    """A random model in OPUS-MT's layout, built and saved by transformers."""
+    import torch
+
+    folder, pieces = tmp_path_factory.mktemp("opus"), ["</s>", "<unk>", ">>de<<"]
+    for name, text in (("source.spm", SOURCES), ("target.spm", TARGETS)):
+        options = {"vocab_size": 70, "hard_vocab_limit": False, "minloglevel": 2}
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(text), model_writer=(spm := io.BytesIO()), **options
+        )
+        (folder / name).write_bytes(spm.getvalue())
+        model = sentencepiece.SentencePieceProcessor(model_proto=spm.getvalue())
+        pieces += [piece for piece in map(model.id_to_piece, range(3, len(model))) if piece not in pieces]
+    (folder / "vocab.json").write_text(json.dumps({piece: i for i, piece in enumerate([*pieces, "<pad>"])}))
+    paths = (str(folder / name) for name in ("source.spm", "target.spm", "vocab.json"))
+    transformers.MarianTokenizer(*paths, source_lang="en", target_lang="de").save_pretrained(folder)
+
+    sizes = {"encoder_layers": 2, "decoder_layers": 1, "d_model": 32, "max_position_embeddings": 512}
+    sizes |= {
+        f"{s}_{k}": v for s in ("encoder", "decoder") for k, v in (("ffn_dim", 48), ("attention_heads", 4))
+    }
+    ids = {"vocab_size": len(pieces) + 1, "pad_token_id": len(pieces), "decoder_start_token_id": len(pieces)}
+    config = transformers.MarianConfig(**sizes, **ids, activation_function="swish", scale_embedding=True)
+    torch.manual_seed(0)
+    model = transformers.MarianMTModel(config)
+    with torch.no_grad():
+        for parameter in (p for p in model.parameters() if p.requires_grad):
+            parameter.add_(0.2 * torch.randn_like(parameter))
+        model.model.shared.weight[-1] = 0
+        model.final_logits_bias.normal_()[0, -1] = 20  # <pad> would win, were it not banned
+    model.generation_config.bad_words_ids = [[len(pieces)]]
+    model.save_pretrained(folder)
+    return folder
+
+
+def load_peer(transformers, folder):
+    return transformers.AutoTokenizer.from_pretrained(
+        folder
+    ), transformers.AutoModelForSeq2SeqLM.from_pretrained(folder)
+
+
+def assert_parity(transformers, folder, ours, sources, targets):
+    tokenizer, model = load_peer(transformers, folder)
+    assert tokenizer(sources).input_ids == ours.vocabulary.encode(sources, "source")
+    assert tokenizer(text_target=targets).input_ids == ours.vocabulary.encode(targets, "target")
+    inputs = tokenizer(sources, text_target=targets, padding=True, return_tensors="pt")
+    logits = model(**inputs).logits[inputs.pop("labels") != tokenizer.pad_token_id].detach().numpy()
+    assert_close(logits_of(ours, sources, targets), logits[:, : len(ours.vocabulary)], atol=1e-4)
+
+    found = [best for (best,) in ours.search(sources, beam_size=1)]
+    options = {"num_beams": 1, "min_new_tokens": 1, "forced_eos_token_id": None}
+    generated = model.generate(**inputs, max_new_tokens=max(len(best.ids) for best in found), **options)
+    theirs = [ids[1 : 1 + len(best.ids)] for ids, best in zip(generated.tolist(), found, strict=True)]
+    assert theirs == [best.ids for best in found]
+    return tokenizer.batch_decode(theirs, skip_special_tokens=True), [best.text for best in found]
+
+
+@slow
+def test_an_opus_layout_model_has_transformers_ids_logits_and_greedy_output(transformers, opus):
+    ours = t2t_jax.import_marian(opus)
+    assert (ours.config.data.langs, ours.config.model.start_id) == ("en-de", None)
+    assert_parity(transformers, opus, ours, [*SOURCES[:6], ">>de<< The cat ☃ ½."], [*TARGETS[:6], "Die ☃."])
+
+
+@slow
+def test_the_same_holds_on_real_sentences(transformers, opus, real_data):
+    sides = (list(read_lines(real_data / "multi30k" / f"val.{lang}.gz"))[:30] for lang in ("en", "de"))
+    assert_parity(transformers, opus, t2t_jax.import_marian(opus), *sides)
+
+
+@slow
+def test_pickled_weights_and_a_trained_start_row_import(transformers, opus, tmp_path):
+    import torch
+
+    folder, weights = shutil.copytree(opus, tmp_path / "m"), load_peer(transformers, opus)[1].state_dict()
+    weights["model.shared.weight"][-1] = torch.linspace(-1, 1, 32)
+    (folder / "model.safetensors").unlink()
+    torch.save(weights, folder / "pytorch_model.bin")
+    assert_parity(transformers, folder, t2t_jax.import_marian(folder), SOURCES[:4], TARGETS[:4])
+    torch.save({"code": tmp_path}, folder / "pytorch_model.bin")
+    with pytest.raises(InputError, match="cannot be read as plain tensors"):
+        t2t_jax.import_marian(folder)
+
+
+@slow
+def test_bfloat16_weights_import(transformers, opus, tmp_path):
+    model = load_peer(transformers, opus)[1].bfloat16()
+    model.save_pretrained(shutil.copytree(opus, tmp_path / "m"))
+    bias = t2t_jax.import_marian(tmp_path / "m").params["embedding"]["bias"]
+    assert_close(bias, model.final_logits_bias[0].float().numpy(), atol=0)
+
+
+@slow
+def test_a_hugging_face_name_is_looked_up_in_the_hubs_cache(opus, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    shutil.copytree(opus, tmp_path / "models--local--opus" / "snapshots" / ("0" * 40))
+    (tmp_path / "models--local--opus" / "refs").mkdir()
+    (tmp_path / "models--local--opus" / "refs" / "main").write_text("0" * 40)
+    assert_close(logits_of(t2t_jax.import_marian("local/opus")), logits_of(t2t_jax.import_marian(opus)))
+    with pytest.raises(InputError, match="Hugging Face does not give it"):
+        t2t_jax.import_marian("local/absent")
+
+
+@slow
+def test_fine_tuning_an_imported_model_lowers_its_loss(opus, tmp_path):
+    (imported := t2t_jax.import_marian(opus)).save(tmp_path / "imported")
+    config = tiny_config(write_corpus(tmp_path, 200), "train.steps=40", "data.max_length=64")
+    t2t_jax.train(config, tmp_path / "run", init_from=tmp_path / "imported")
+    tuned = t2t_jax.load(tmp_path / "run")
+    assert tuned.vocabulary.files == imported.vocabulary.files and len(logged(tmp_path / "run")) == 40
+    assert sum(tuned.score(SOURCES, TARGETS)) > 0.95 * sum(imported.score(SOURCES, TARGETS))
+
+
+@slow
+def test_transformers_runs_an_exported_model_alike(transformers, translator, exported):
+    sources = [*SOURCES[:50], "a </s> <pad> <unk> ½ 😀"]
+    theirs, ours = assert_parity(transformers, exported, translator, sources, sources)
+    assert theirs == ours
+    tokenizer, model = load_peer(transformers, exported)
+    output = model.generate(**tokenizer(SOURCES[:1], return_tensors="pt"))
+    assert tokenizer.batch_decode(output, skip_special_tokens=True) == translator.translate(SOURCES[:1])
+
+
+def run_ctranslate2(translator, folder, quantization="float32"):
+    ctranslate2 = pytest.importorskip("ctranslate2")
+    translator.export(folder, "ctranslate2", quantization)
+    source, target = (
+        sentencepiece.SentencePieceProcessor(str(folder / f"{s}.spm")) for s in ("source", "target")
+    )
+    return ctranslate2.Translator(str(folder), compute_type="float32"), source, target
+
+
+@slow
+@pytest.mark.parametrize(("quantization", "share"), [("float32", 1), ("float16", 0.99), ("int8", 0.95)])
+def test_ctranslate2_gives_the_same_greedy_text(translator, tmp_path, quantization, share):
+    peer, source, target = run_ctranslate2(translator, tmp_path, quantization)
+    results = peer.translate_batch(source.encode(SOURCES, out_type=str), beam_size=1)
+    theirs = np.array([target.decode(result.hypotheses[0]) for result in results])
+    assert np.mean(theirs == translator.translate(SOURCES, beam_size=1)) >= share
+
+
+@slow
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"pre_norm": True, "positions": "learned", "activation": "gelu"},
+        {
+            "attention_bias": True,
+            "logits_bias": True,
+            "activation": "swish",
+            "start_id": 7,
+            "num_decoder_layers": 2,
+        },
+    ],
+)
+def test_ctranslate2_scores_other_architectures_alike(translator, tmp_path, settings):
+    ours = random_translator(translator.vocabulary, **settings)
+    peer, source, target = run_ctranslate2(ours, tmp_path)
+    results = peer.score_batch(
+        source.encode(SOURCES[:2], out_type=str), target.encode(TARGETS[:2], out_type=str)
+    )
+    assert [sum(result.log_probs) for result in results] == pytest.approx(
+        ours.score(SOURCES[:2], TARGETS[:2]), abs=1e-3
+    )
