@@ -190,7 +190,7 @@ def _search(
         nbest=search.nbest,
         penalty=length_penalty if decode.length_penalty == "paper" else power_penalty,
         reorder=reorder,
-        shrink_to=[size for size in (rows // 4,) if size > 1],
+        shrink_to=[size for size in (rows // 2, rows // 8) if size > 1],
         **common,
     )
 
