@@ -26,21 +26,14 @@ def generate(folder: Path, pairs: int) -> None:
         draws = rng.integers(len(syllables), size=(400_000, 4)).tolist()
         sizes = (1 + np.digitize(np.arange(400_000), [100, 5000, 100_000])).tolist()
         words.append(
-            np.array(
-                ["".join(syllables[i] for i in d[:n]) for d, n in zip(draws, sizes, strict=True)], object
-            )
+            np.array(["".join(syllables[i] for i in d[:n]) for d, n in zip(draws, sizes, strict=True)], object)
         )
     shares = np.cumsum(np.arange(1, 400_001) ** -1.1)
     with (folder / "en").open("w", encoding="utf-8") as en, (folder / "de").open("w", encoding="utf-8") as de:
         for start in range(0, pairs, 50_000):
             base = rng.gamma(3, 8.3, min(50_000, pairs - start))
             for file, lexicon in zip((en, de), words, strict=True):
-                ends = (
-                    np.maximum(1, np.rint(base * rng.normal(1, 0.12, len(base))))
-                    .astype(int)
-                    .cumsum()
-                    .tolist()
-                )
+                ends = np.maximum(1, np.rint(base * rng.normal(1, 0.12, len(base)))).astype(int).cumsum().tolist()
                 text = lexicon[shares.searchsorted(rng.random(ends[-1]) * shares[-1])].tolist()
                 file.writelines(" ".join(text[a:b]) + ".\n" for a, b in itertools.pairwise([0, *ends]))
 
@@ -52,18 +45,7 @@ def private_mb(pid: int | str) -> int:
 
 
 def time_prepare(folder: Path) -> dict[str, float]:
-    command = [
-        sys.executable,
-        "-m",
-        "t2t_jax",
-        "prepare",
-        "base_ende",
-        "--workdir",
-        "run",
-        "--train",
-        "en",
-        "de",
-    ]
+    command = [sys.executable, "-m", "t2t_jax", "prepare", "base_ende", "--workdir", "run", "--train", "en", "de"]
     start, peak, process = time.perf_counter(), 0, subprocess.Popen(command, cwd=folder, stdout=sys.stderr)
     while process.poll() is None:
         peak = max(peak, private_mb(process.pid))
@@ -85,11 +67,7 @@ def time_batches(folder: Path) -> dict[str, float]:
     first, start = time.perf_counter() - start, time.perf_counter()
     tokens = sum(np.count_nonzero(batch.target.segments) for batch, _ in itertools.islice(stream, 500))
     speed = tokens / (time.perf_counter() - start)
-    return {
-        "first_batch_seconds": first,
-        "target_tokens_per_second": speed,
-        "batching_private_mb": private_mb("self"),
-    }
+    return {"first_batch_seconds": first, "target_tokens_per_second": speed, "batching_private_mb": private_mb("self")}
 
 
 def main() -> None:
@@ -103,13 +81,8 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as scratch:
             generate(Path(scratch), pairs)
             figures = time_prepare(Path(scratch))
-            figures |= json.loads(
-                subprocess.check_output([sys.executable, __file__, "--batches-of", scratch])
-            )
-            print(
-                json.dumps({"pairs": pairs} | {key: round(value, 2) for key, value in figures.items()}),
-                flush=True,
-            )
+            figures |= json.loads(subprocess.check_output([sys.executable, __file__, "--batches-of", scratch]))
+            print(json.dumps({"pairs": pairs} | {key: round(value, 2) for key, value in figures.items()}), flush=True)
 
 
 if __name__ == "__main__":

@@ -36,9 +36,7 @@ def _base() -> product.Translator:
 
 def _trained(model: str) -> product.Translator:
     loaded = product.load(model)
-    return product.Translator(
-        loaded.config.replace({"model.dtype": "float32"}), loaded.vocabulary, loaded.params
-    )
+    return product.Translator(loaded.config.replace({"model.dtype": "float32"}), loaded.vocabulary, loaded.params)
 
 
 def _text_round(model: str, translate: Translate) -> Round:
@@ -48,10 +46,7 @@ def _text_round(model: str, translate: Translate) -> Round:
     bleu = functools.cache(
         lambda outputs: product.score_translations(outputs, references)["bleu"]
     )  # in the first round
-    return lambda: {
-        "tokens": data.report["test"]["target"]["tokens"],
-        "bleu": bleu(tuple(translate(sources))),
-    }
+    return lambda: {"tokens": data.report["test"]["target"]["tokens"], "bleu": bleu(tuple(translate(sources)))}
 
 
 def _ctranslate2(translator: product.Translator) -> tuple[Any, str]:
@@ -76,20 +71,13 @@ def transformers_text(translator: product.Translator, beam_size: int) -> Transla
 
     translator.export(folder := tempfile.mkdtemp(), "transformers")
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    tokenizer, model = (
-        AutoTokenizer.from_pretrained(folder),
-        AutoModelForSeq2SeqLM.from_pretrained(folder).to(device),
-    )
-    options = {"num_beams": beam_size} | (
-        {"length_penalty": translator.config.decode.alpha} if beam_size > 1 else {}
-    )
+    tokenizer, model = (AutoTokenizer.from_pretrained(folder), AutoModelForSeq2SeqLM.from_pretrained(folder).to(device))
+    options = {"num_beams": beam_size} | ({"length_penalty": translator.config.decode.alpha} if beam_size > 1 else {})
 
     def translate(lines: list[str]) -> list[str]:
         order, outputs = sorted(range(len(lines)), key=lambda i: len(lines[i])), []
         for start in range(0, len(order), 32):
-            inputs = tokenizer(
-                [lines[i] for i in order[start : start + 32]], padding=True, return_tensors="pt"
-            )
+            inputs = tokenizer([lines[i] for i in order[start : start + 32]], padding=True, return_tensors="pt")
             ids = model.generate(**inputs.to(device), max_length=inputs.input_ids.shape[1] + 51, **options)
             outputs += tokenizer.batch_decode(ids, skip_special_tokens=True)
         return [output for _, output in sorted(zip(order, outputs, strict=True))]
@@ -102,9 +90,7 @@ def t2t_jax(work: str, args: argparse.Namespace) -> Round:
         return _text_round(args.model, functools.partial(_trained(args.model).translate, beam_size=4))
     base, mesh = _base(), parallel.make_mesh(jax.local_devices())
     search = inference.Search(base.model, base.config.decode, eos_id=0, banned_ids=(0,))
-    run = functools.partial(
-        inference.search_ids, search, base.params, mesh, [[*ids, 0] for ids in FIXED], [0] * 32
-    )
+    run = functools.partial(inference.search_ids, search, base.params, mesh, [[*ids, 0] for ids in FIXED], [0] * 32)
     return lambda: {"tokens": sum(int(found.lengths[0]) for found in run())}
 
 
@@ -128,18 +114,13 @@ def main() -> None:
     sources = [example.source for example in examples]
     expected = np.array(ours.translate(sources, beam_size=1))
     for name, peer in (("CTranslate2", ctranslate2_text), ("transformers", transformers_text)):
-        print(
-            f"{name}: the same greedy text on {np.sum(expected == peer(ours, 1)(sources))} of {len(sources)} lines"
-        )
+        print(f"{name}: the same greedy text on {np.sum(expected == peer(ours, 1)(sources))} of {len(sources)} lines")
     with tempfile.TemporaryDirectory() as folder:
         ours.export(folder, "transformers")
         back = product.import_marian(folder)
-    batch = [
-        product.pad(ours.vocabulary.encode([example[side] for example in examples[:100]])) for side in (0, 1)
-    ]
+    batch = [product.pad(ours.vocabulary.encode([example[side] for example in examples[:100]])) for side in (0, 1)]
     before, after = (
-        jax.jit(t.model.apply)({"params": t.params}, *batch)[..., : len(ours.vocabulary)]
-        for t in (ours, back)
+        jax.jit(t.model.apply)({"params": t.params}, *batch)[..., : len(ours.vocabulary)] for t in (ours, back)
     )
     print(f"export then import: logits differ by at most {np.abs(before - after).max():.1e}")
 

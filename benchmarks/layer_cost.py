@@ -11,9 +11,7 @@ from t2t_jax.cli.process import keep_heap
 
 
 def milliseconds(function: jax.stages.Wrapped, *args: object) -> float:
-    return 1000 * float(
-        np.median(timeit.repeat(lambda: function(*args).block_until_ready(), number=1, repeat=8)[1:])
-    )
+    return 1000 * float(np.median(timeit.repeat(lambda: function(*args).block_until_ready(), number=1, repeat=8)[1:]))
 
 
 def main() -> None:

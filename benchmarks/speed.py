@@ -42,10 +42,7 @@ def serve(work: str, contestant: str, args: argparse.Namespace) -> None:
 
 
 def race(work: str, args: argparse.Namespace) -> dict[str, dict[str, Any]]:
-    environment = os.environ | {
-        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-        "JAX_ENABLE_COMPILATION_CACHE": "false",
-    }
+    environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "JAX_ENABLE_COMPILATION_CACHE": "false"}
     command = [sys.executable, "-m", "benchmarks.speed", *sys.argv[1:], "--serve", work]
     workers: dict[str, subprocess.Popen[str]] = {}
     rounds: dict[str, list[dict[str, Any]]] = {name: [] for name in RACES[work][1]}
@@ -98,9 +95,7 @@ def first_translation(model: str) -> float:
 
 
 def describe(results: dict[str, Any]) -> str:
-    lines = [
-        f"{results['device']}, {results['cores']} cores: {results['matmul_flops'] / 1e9:,.0f} GFLOP/s in matmul"
-    ]
+    lines = [f"{results['device']}, {results['cores']} cores: {results['matmul_flops'] / 1e9:,.0f} GFLOP/s in matmul"]
     for work, contestants in results["races"].items():
         for name, figures in contestants.items():
             line = "{tokens_per_second:9,.0f} tokens/s ({slowest:,.0f} to {fastest:,.0f})".format(**figures)
@@ -117,17 +112,11 @@ def describe(results: dict[str, Any]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="benchmarks/run", description=__doc__)
     parser.add_argument("--json", action="store_true")
-    parser.add_argument(
-        "--gpu", action="store_true", help="only base and big training in bfloat16, on one GPU"
-    )
+    parser.add_argument("--gpu", action="store_true", help="only base and big training in bfloat16, on one GPU")
     parser.add_argument("--only", nargs="+", choices=RACES)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument(
-        "--data-dir", default=str(files.cache_folder() / "data"), help="where Multi30k is, or goes"
-    )
-    parser.add_argument(
-        "--model", default="runs/multi30k", help="a Multi30k run, which is trained if it is not there"
-    )
+    parser.add_argument("--data-dir", default=str(files.cache_folder() / "data"), help="where Multi30k is, or goes")
+    parser.add_argument("--model", default="runs/multi30k", help="a Multi30k run, which is trained if it is not there")
     parser.add_argument("--serve", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.serve:
@@ -148,9 +137,7 @@ def main() -> None:
             if "flops_per_token" in figures:
                 figures["matmul_share"] = figures["flops_per_token"] * figures["tokens_per_second"] / rate
             if name != "t2t_jax" and "t2t_jax" in contestants:
-                ratios[f"{work}_vs_{name}"] = (
-                    contestants["t2t_jax"]["tokens_per_second"] / figures["tokens_per_second"]
-                )
+                ratios[f"{work}_vs_{name}"] = contestants["t2t_jax"]["tokens_per_second"] / figures["tokens_per_second"]
     results = {"device": f"{device} ({platform.machine()})", "cores": os.cpu_count(), "matmul_flops": rate}
     results |= {"races": races, "ratios": ratios}
     if "decode_text" in works:

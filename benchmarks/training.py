@@ -31,9 +31,7 @@ def _setting(work: str, args: Namespace) -> tuple[Config, TokenStore, int]:
         rng = np.random.default_rng(0)
         lengths = np.clip(rng.gamma(3, 10, 50_000) * rng.normal(1, 0.1, (2, 50_000)), 2, 256).astype(int)
         write_store(
-            folder,
-            config.vocab.size,
-            [[[rng.integers(2, config.vocab.size, n) for n in side] for side in lengths]],
+            folder, config.vocab.size, [[[rng.integers(2, config.vocab.size, n) for n in side] for side in lengths]]
         )
         return config, TokenStore(folder, config.vocab.size), steps
     prepare(config.replace({"vocab.size": 8000}), folder, data_dir=args.data_dir)
@@ -59,9 +57,7 @@ def t2t_jax(work: str, args: Namespace, kernel: str = "plain") -> Round:
     layout = choose_layout(config, config.vocab.size, 1, (device.memory_stats() or {}).get("bytes_limit"))
     mesh = parallel.make_mesh([device])
     training = build_training(config, config.vocab.size, mesh, layout.micro_batches)
-    stream = batches(
-        store, config.data.row_lengths, config.rows_per_update, 0, Cursor(), range(layout.device_rows)
-    )
+    stream = batches(store, config.data.row_lengths, config.rows_per_update, 0, Cursor(), range(layout.device_rows))
     ready, state = iter(list(itertools.islice(stream, steps * (1 + args.rounds)))), training.start(None)
 
     def one_round() -> dict[str, Any]:
@@ -101,19 +97,10 @@ def pytorch(work: str, args: Namespace, compiled: bool = False) -> Round:
 
     config, store, steps = _setting(work, args)
     size, device = config.model, "cuda" if torch.cuda.is_available() else "cpu"
-    table, positions = (
-        nn.Embedding(config.vocab.size, size.d_model),
-        torch.randn(256, size.d_model, device=device),
-    )
+    table, positions = (nn.Embedding(config.vocab.size, size.d_model), torch.randn(256, size.d_model, device=device))
     nn.init.normal_(table.weight, std=size.d_model**-0.5)
     core = nn.Transformer(
-        size.d_model,
-        size.num_heads,
-        size.num_layers,
-        size.num_layers,
-        size.d_ff,
-        size.dropout,
-        batch_first=True,
+        size.d_model, size.num_heads, size.num_layers, size.num_layers, size.d_ff, size.dropout, batch_first=True
     )
     core.encoder.norm = core.decoder.norm = None
     for module in core.modules():  # the paper has no dropout inside attention or the feed-forward block
@@ -132,23 +119,15 @@ def pytorch(work: str, args: Namespace, compiled: bool = False) -> Round:
 
     def loss(source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
         causal = nn.Transformer.generate_square_subsequent_mask(target.shape[1], device)
-        masks = {
-            "src_key_padding_mask": source < 0,
-            "memory_key_padding_mask": source < 0,
-            "tgt_mask": causal,
-        }
+        masks = {"src_key_padding_mask": source < 0, "memory_key_padding_mask": source < 0, "tgt_mask": causal}
         with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
-            logits = (
-                core(embed(source), embed(target.roll(1, 1)), **masks, tgt_is_causal=True) @ table.weight.T
-            )
+            logits = core(embed(source), embed(target.roll(1, 1)), **masks, tgt_is_causal=True) @ table.weight.T
             return nn.functional.cross_entropy(
                 logits.flatten(0, 1), target.flatten(), ignore_index=-1, label_smoothing=0.1
             )
 
     forward = torch.compile(loss, dynamic=True) if compiled else loss
-    ready = iter(
-        list(itertools.islice(_bucketed(store, config.train.batch_tokens), steps * (1 + args.rounds)))
-    )
+    ready = iter(list(itertools.islice(_bucketed(store, config.train.batch_tokens), steps * (1 + args.rounds))))
 
     def one_round() -> dict[str, Any]:
         tokens = 0
@@ -159,9 +138,7 @@ def pytorch(work: str, args: Namespace, compiled: bool = False) -> Round:
             tokens += int((target >= 0).sum())
         table.weight[0, 0].item()  # waits for the device
         figures = {"tokens": tokens, "flops_per_token": _flops_per_token(config)}
-        return figures | {
-            "peak_device_mb": torch.cuda.max_memory_allocated() >> 20 if device == "cuda" else 0
-        }
+        return figures | {"peak_device_mb": torch.cuda.max_memory_allocated() >> 20 if device == "cuda" else 0}
 
     return one_round
 

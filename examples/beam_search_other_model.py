@@ -19,8 +19,6 @@ def step(state: None, previous: jax.Array, position: jax.Array) -> tuple[jax.Arr
 
 
 for beam_size in (1, 2):
-    found = t2t_jax.beam_search(
-        step, None, limits=jnp.array([5]), max_length=5, eos_id=0, beam_size=beam_size
-    )
+    found = t2t_jax.beam_search(step, None, limits=jnp.array([5]), max_length=5, eos_id=0, beam_size=beam_size)
     words = [WORDS[i] for i in found.ids[0, 0, : found.lengths[0, 0] - 1]]
     print(f"beam {beam_size}: {' '.join(words)}, probability {np.exp(found.log_probs[0, 0]):.2f}")

@@ -20,9 +20,7 @@ def next_batch() -> t2t_jax.Batch:
     return jax.tree.map(lambda x: x.reshape(devices, ROWS_A_DEVICE, -1), t2t_jax.Batch(source, target))
 
 
-step = functools.partial(
-    t2t_jax.train_step, model=model, optimizer=optimizer, label_smoothing=0.0, axis_name="i"
-)
+step = functools.partial(t2t_jax.train_step, model=model, optimizer=optimizer, label_smoothing=0.0, axis_name="i")
 step = jax.pmap(step, axis_name="i", in_axes=(0, 0, None))
 start = jax.pmap(lambda _: t2t_jax.init_state(t2t_jax.init_params(model, key), optimizer))
 state = start(np.arange(devices))

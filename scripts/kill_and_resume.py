@@ -44,9 +44,7 @@ def main() -> None:
         for kill in range(args.kills):
             process, number = start(workdir), rng.choice([signal.SIGKILL] * 3 + [signal.SIGTERM])
             # The first and every fifth strike during start-up; the rest once steps are being taken.
-            next(
-                (line for line in process.stderr if line.startswith("step" if kill % 5 else "devices")), None
-            )
+            next((line for line in process.stderr if line.startswith("step" if kill % 5 else "devices")), None)
             time.sleep(rng.uniform(0, 1.5))
             process.send_signal(number)
             log = process.communicate()[1]

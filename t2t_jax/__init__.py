@@ -10,15 +10,7 @@ __version__ = "0.1.0"
 
 _EXPORTS = {
     "batch": ("Batch", "Tokens", "pad"),
-    "config": (
-        "Config",
-        "DataConfig",
-        "DecodeConfig",
-        "ModelConfig",
-        "TrainConfig",
-        "VocabConfig",
-        "load_config",
-    ),
+    "config": ("Config", "DataConfig", "DecodeConfig", "ModelConfig", "TrainConfig", "VocabConfig", "load_config"),
     "data.vocab": ("Vocabulary", "train_vocabulary"),
     "decoding.beam": ("beam_search", "length_penalty", "power_penalty"),
     "decoding.sampling": ("sample",),

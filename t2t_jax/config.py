@@ -23,9 +23,7 @@ Corpus = Annotated[tuple[str, ...], Field(min_length=1, max_length=2)]
 
 
 class _Section(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(
-        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True
-    )
+    model_config = pydantic.ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
 
 class ModelConfig(_Section):
@@ -230,11 +228,9 @@ def _read(source: str, folder: Path, seen: tuple[Path, ...]) -> dict[str, Any]:
 
 
 def _flatten(table: Mapping[str, Any]) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, section in table.items():
-        flat |= (
-            {f"{name}.{k}": v for k, v in section.items()} if isinstance(section, dict) else {name: section}
-        )
+        flat |= {f"{name}.{k}": v for k, v in section.items()} if isinstance(section, dict) else {name: section}
     return flat
 
 

@@ -28,9 +28,7 @@ def evaluate(
 def score_corpus(translator: Translator, corpus: Sequence[files.PathLike] | files.PathLike) -> list[float]:
     """Each pair's log-probability."""
     examples = _read(translator, corpus)
-    return translator.score(
-        [example.source for example in examples], [example.target for example in examples]
-    )
+    return translator.score([example.source for example in examples], [example.target for example in examples])
 
 
 def _read(translator: Translator, corpus: Sequence[files.PathLike] | files.PathLike) -> list[Example]:

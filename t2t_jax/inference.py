@@ -35,9 +35,7 @@ class Sampling:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        if not (
-            0 < self.temperature < np.inf and 0 < self.top_p <= 1 and (self.top_k is None or self.top_k > 0)
-        ):
+        if not (0 < self.temperature < np.inf and 0 < self.top_p <= 1 and (self.top_k is None or self.top_k > 0)):
             raise InputError("sampling needs a temperature above 0, top-k of at least 1 and top-p in (0, 1]")
         if not 0 <= self.seed < 2**31:
             raise InputError(f"the seed must be from 0 to {2**31 - 1}")
@@ -71,9 +69,7 @@ def _batches(lengths: Sequence[int], width: int, devices: int) -> Iterator[tuple
     start = 0
     while start < len(order):
         length = bucket(lengths[order[start]])
-        rows = devices * (
-            1 if len(order) <= 2 * devices else min(64, max(1, BATCH_TOKENS // (length * width)))
-        )
+        rows = devices * (1 if len(order) <= 2 * devices else min(64, max(1, BATCH_TOKENS // (length * width))))
         yield order[start : start + rows], rows, length
         start += rows
 
@@ -93,7 +89,7 @@ def _run(
     for indices, output in launched:
         leaves, structure = jax.tree.flatten(jax.device_get(output))
         for row, index in enumerate(indices):
-            results[index] = structure.unflatten([leaf[row] for leaf in leaves])
+            results[index] = jax.tree.unflatten(structure, [leaf[row] for leaf in leaves])
     return results
 
 
@@ -113,7 +109,7 @@ def search_ids(
             forced = pad(pick(prefixes, []), bucket(max(map(len, prefixes))))
             prefix = np.where(forced.segments, forced.ids, -1)
         return compiled_search(
-            search, mesh, params, pad(pick(sources, []), length), np.int32(pick(numbers, 0)), prefix
+            search, mesh, params, pad(pick(sources, []), length), np.array(pick(numbers, 0), np.int32), prefix
         )
 
     return _run([len(source) for source in sources], search.width, mesh, launch)
@@ -125,9 +121,7 @@ def score_ids(
     """log P(target | source) for each pair."""
 
     def launch(pick: Callable[..., list], length: int) -> Array:
-        return _compiled_score(
-            model, mesh, params, pad(pick(sources, []), length), pad(pick(targets, []), length)
-        )
+        return _compiled_score(model, mesh, params, pad(pick(sources, []), length), pad(pick(targets, []), length))
 
     lengths = [max(len(source), len(target)) for source, target in zip(sources, targets, strict=True)]
     return [float(score) for score in _run(lengths, 4, mesh, launch)]
@@ -135,9 +129,7 @@ def score_ids(
 
 def _on_each_device(function: Callable[..., Any], mesh: Mesh, params: Params, *rows: Any) -> Any:
     specs = (parallel.WHOLE, *[parallel.ROWS] * len(rows))
-    return jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=parallel.ROWS, check_vma=False)(
-        params, *rows
-    )
+    return jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=parallel.ROWS, check_vma=False)(params, *rows)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -158,9 +150,7 @@ def compiled_search(
     return _on_each_device(functools.partial(_search, search), mesh, params, source, numbers, prefix)
 
 
-def _search(
-    search: Search, params: Params, source: Tokens, numbers: Array, prefix: Array | None
-) -> Hypotheses:
+def _search(search: Search, params: Params, source: Tokens, numbers: Array, prefix: Array | None) -> Hypotheses:
     model, decode = search.model.bind({"params": params}), search.decode
     rows, max_length = source.ids.shape[0], source.ids.shape[1] + decode.max_extra_length
     lengths = source.segments.sum(axis=1)

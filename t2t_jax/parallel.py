@@ -34,9 +34,7 @@ def connect(
     """Joins the other hosts, if there are any, and checks the device kind. Call it before any JAX work."""
     given = [value is not None for value in (coordinator, num_processes, process_id)]
     if any(given) and not (all(given) and 0 <= (process_id or 0) < (num_processes or 0)):
-        raise InputError(
-            "--coordinator, --num-processes N and --process-id (0 to N-1) must be given together"
-        )
+        raise InputError("--coordinator, --num-processes N and --process-id (0 to N-1) must be given together")
     if device == "cpu":
         jax.config.update("jax_platforms", "cpu")
     if coordinator:
@@ -57,7 +55,7 @@ def detect_cluster() -> str | None:
     """Looks at this machine alone, since JAX's own detection may query the cloud's metadata server."""
     if int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
         return "Slurm"
-    if importlib.util.find_spec("libtpu") and "tpu" in (jax.config.jax_platforms or "tpu"):
+    if importlib.util.find_spec("libtpu") and "tpu" in (jax.config.values["jax_platforms"] or "tpu"):
         vendors = {file.read_text().strip() for file in Path("/sys/bus/pci/devices").glob("*/vendor")}
         if "0x1ae0" in vendors and (any(Path("/dev").glob("accel[0-9]*")) or Path("/dev/vfio/0").exists()):
             return "Cloud TPU"  # a device of Google's, and a chip's device file
@@ -66,9 +64,8 @@ def detect_cluster() -> str | None:
 
 def _join(waiting: str, timeout: int, *args: Any, **kwargs: Any) -> None:
     # When JAX's own time-out passes it aborts the process, so ours comes first.
-    joined = _in_background(
-        lambda: jax.distributed.initialize(*args, **kwargs, initialization_timeout=timeout + 60)
-    )
+    kwargs["initialization_timeout"] = timeout + 60
+    joined = _in_background(lambda: jax.distributed.initialize(*args, **kwargs))
     if not concurrent.futures.wait([joined], min(5, timeout / 2)).done:
         log.warning("waiting for %s", waiting)
     if not concurrent.futures.wait([joined], timeout - min(5, timeout / 2)).done:

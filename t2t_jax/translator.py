@@ -87,11 +87,7 @@ class Translator:
             raise InputError(f"there are {len(lines)} sentences, but {len(prefixes)} prefixes")
         search = self._plan(nbest, sampling, beam_size=beam_size, alpha=alpha, length_penalty=length_penalty)
         owners, pieces, sources = self._cut(lines, first_line)
-        numbers = (
-            [len(piece.split()) for piece in pieces]
-            if search.tree_kinds
-            else [first_line + i for i in owners]
-        )
+        numbers = [len(piece.split()) for piece in pieces] if search.tree_kinds else [first_line + i for i in owners]
         forced = None
         if prefixes is not None and owners:
             starts = dict(enumerate(self.vocabulary.encode(prefixes, "target")))
@@ -101,18 +97,10 @@ class Translator:
         for line, found in zip(
             owners, search_ids(search, self.params, self._mesh, sources, numbers, forced), strict=True
         ):
-            kept = [
-                (ids[:n].tolist(), p, score)
-                for ids, n, p, score in zip(*found, strict=True)
-                if score > -np.inf
-            ]
+            kept = [(ids[:n].tolist(), p, score) for ids, n, p, score in zip(*found, strict=True) if score > -np.inf]
             if not kept:
-                raise InputError(
-                    f"line {first_line + line}: the model gives no finite score; its weights are broken"
-                )
-            parts[line].append(
-                [Translation(self.vocabulary.decode(i), float(s), float(p), i) for i, p, s in kept]
-            )
+                raise InputError(f"line {first_line + line}: the model gives no finite score; its weights are broken")
+            parts[line].append([Translation(self.vocabulary.decode(i), float(s), float(p), i) for i, p, s in kept])
         return [[_join(rank) for rank in zip(*line, strict=False)] or [_join([])] for line in parts]
 
     def parse(self, sentences: Iterable[str], **options: Any) -> list[Tree]:
@@ -133,9 +121,7 @@ class Translator:
         if len(sources) != len(targets):
             raise InputError(f"there are {len(sources)} sources, but {len(targets)} targets")
         if (longest := max(map(len, [*sources, *targets]), default=0)) > MAX_SCORED_TOKENS:
-            raise InputError(
-                f"a sentence has {longest:,} tokens; the limit for scoring is {MAX_SCORED_TOKENS:,}"
-            )
+            raise InputError(f"a sentence has {longest:,} tokens; the limit for scoring is {MAX_SCORED_TOKENS:,}")
         return score_ids(self.model, self.params, self._mesh, sources, targets)
 
     def _plan(self, nbest: int, sampling: Sampling | None, **settings: Any) -> Search:
@@ -145,9 +131,7 @@ class Translator:
         decode = self.config.replace(changes).decode
         if not 1 <= nbest <= decode.beam_size:
             raise InputError(f"nbest must be from 1 to the beam size, {decode.beam_size}, not {nbest}")
-        search = Search(
-            self.model, decode, self.vocabulary.eos_id, self.vocabulary.banned_ids, nbest, sampling
-        )
+        search = Search(self.model, decode, self.vocabulary.eos_id, self.vocabulary.banned_ids, nbest, sampling)
         if self.config.data.task == "parsing":
             kinds = [brackets.OTHER] * len(self.vocabulary)
             for i in self.vocabulary.symbol_ids:
@@ -165,9 +149,7 @@ class Translator:
             texts, encoded = ([line], [ids]) if line else ([], [])
             if len(ids) > limit:
                 tag, text = self.vocabulary.split_tag(line)
-                texts = [
-                    f"{tag} {piece}" for piece in split_line(text, lambda p: len(encode([p])[0]) < limit)
-                ]
+                texts = [f"{tag} {piece}" for piece in split_line(text, lambda p: len(encode([p])[0]) < limit)]
                 encoded = encode(texts)
                 log.warning(
                     f"line {first_line + index} has {len(ids):,} tokens, more than the model's {limit}; "

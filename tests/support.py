@@ -22,13 +22,7 @@ V = 23
 LEARNS = ["model.num_layers=1", "train.steps=250", "train.eval_every=1000", "train.learning_rate=0.01"]
 TINY = [
     *(f"model.{key}={value}" for key, value in (SMALL | {"dropout": 0.1}).items()),
-    *(
-        "vocab.size=400",
-        "train.steps=10",
-        "train.batch_tokens=512",
-        "train.warmup_steps=3",
-        "train.log_every=1",
-    ),
+    *("vocab.size=400", "train.steps=10", "train.batch_tokens=512", "train.warmup_steps=3", "train.log_every=1"),
     *("train.schedule=inverse_sqrt", "train.checkpoint_every=3", "train.average_last=2", "data.holdout=0"),
     *("data.max_length=64", "decode.beam_size=1", "decode.max_extra_length=2"),
 ]
@@ -74,15 +68,7 @@ def tiny_config(corpus, *overrides):
 
 
 def tiny_command(corpus, workdir, *overrides):
-    return [
-        "train",
-        "demo",
-        "--workdir",
-        workdir,
-        "--train",
-        *corpus,
-        *(f"--set={x}" for x in [*TINY, *overrides]),
-    ]
+    return ["train", "demo", "--workdir", workdir, "--train", *corpus, *(f"--set={x}" for x in [*TINY, *overrides])]
 
 
 def spawn(*args, devices=1, env=None, program=("-m", "t2t_jax"), **options):
@@ -104,9 +90,7 @@ def finish(process, status=0):
 def wait_until(condition, process):
     deadline = time.monotonic() + 600
     while not condition():
-        assert process.poll() is None and time.monotonic() < deadline, (
-            process.kill() or process.communicate()[1]
-        )
+        assert process.poll() is None and time.monotonic() < deadline, process.kill() or process.communicate()[1]
         time.sleep(0.005)
 
 

@@ -29,24 +29,17 @@ def test_help_has_an_example_that_parses(cli, command):
 
 def test_help_loads_nothing_heavy():
     out, log = finish(spawn("train", "--help", program=("-X", "importtime", "-m", "t2t_jax")))
-    assert "--workdir" in out and not re.search(
-        r"\| +(jax|numpy|pydantic|sacrebleu|rich)$", log, re.MULTILINE
-    )
+    assert "--workdir" in out and not re.search(r"\| +(jax|numpy|pydantic|sacrebleu|rich)$", log, re.MULTILINE)
 
 
 def test_translate_writes_one_line_for_each(cli, trained, translator, tmp_path):
     (tmp_path / "in").write_text(f"\ufeff{SOURCES[0]}\r\n\r\n{SOURCES[1]}", encoding="utf-16-le", newline="")
     cli("translate", trained, "--input", tmp_path / "in", "--output", tmp_path / "out")
-    assert (tmp_path / "out").read_text().split("\n") == [
-        *translator.translate([SOURCES[0], "", SOURCES[1]]),
-        "",
-    ]
+    assert (tmp_path / "out").read_text().split("\n") == [*translator.translate([SOURCES[0], "", SOURCES[1]]), ""]
 
 
 def test_nbest_is_one_json_line_for_each_input_line_best_first(cli, trained, corpus):
-    records = list(
-        map(json.loads, cli("translate", trained, "--input", corpus[0], "--nbest", 4).out.splitlines())
-    )
+    records = list(map(json.loads, cli("translate", trained, "--input", corpus[0], "--nbest", 4).out.splitlines()))
     assert [(record["line"], record["source"]) for record in records] == list(enumerate(SOURCES, 1))
     for record in records:
         scores = [hypothesis["score"] for hypothesis in record["nbest"]]
@@ -93,10 +86,7 @@ def test_an_interrupted_output_never_looks_complete(cli, trained, tmp_path, monk
     (tmp_path / "in").write_text("a\n" * 5000)
     (tmp_path / "out").write_text("older\n")
     cli("translate", trained, "--input", tmp_path / "in", "--output", tmp_path / "out", status=130)
-    assert {file.name: file.read_text()[:6] for file in tmp_path.iterdir()} == {
-        "in": "a\na\na\n",
-        "out": "older\n",
-    }
+    assert {file.name: file.read_text()[:6] for file in tmp_path.iterdir()} == {"in": "a\na\na\n", "out": "older\n"}
 
 
 @pytest.mark.parametrize(
@@ -123,9 +113,7 @@ def test_an_interrupted_output_never_looks_complete(cli, trained, tmp_path, monk
     ],
 )
 def test_a_mistake_ends_with_one_message_and_status_2(cli, trained, tmp_path, corpus, args, message):
-    printed = cli(
-        *(arg.format(tmp=tmp_path, model=trained, file=corpus[0]) for arg in args.split()), status=2
-    )
+    printed = cli(*(arg.format(tmp=tmp_path, model=trained, file=corpus[0]) for arg in args.split()), status=2)
     assert printed.out == "" and printed.err.count("\n") == 1 and message in printed.err
 
 

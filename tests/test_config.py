@@ -49,18 +49,8 @@ def test_paper_presets_have_the_papers_values(preset, values):
         config.data.langs,
     ) == values
     assert (train.optimizer, train.adam_b1, train.adam_b2, train.adam_epsilon) == ("adam", 0.9, 0.98, 1e-9)
-    assert (train.batch_tokens, train.warmup_steps, train.label_smoothing, train.weight_decay) == (
-        25_000,
-        4000,
-        0.1,
-        0,
-    )
-    assert (model.num_layers, model.pre_norm, model.norm_epsilon, model.attention_dropout) == (
-        6,
-        False,
-        1e-6,
-        0,
-    )
+    assert (train.batch_tokens, train.warmup_steps, train.label_smoothing, train.weight_decay) == (25_000, 4000, 0.1, 0)
+    assert (model.num_layers, model.pre_norm, model.norm_epsilon, model.attention_dropout) == (6, False, 1e-6, 0)
     assert (decode.beam_size, decode.alpha, decode.max_extra_length) == (4, 0.6, 50)
 
 
@@ -87,9 +77,7 @@ def test_a_config_extends_another_however_it_was_saved(tmp_path, encoding, newli
     assert (config.train.learning_rate, config.data.languages) == (None, ("de", "en"))
 
 
-@pytest.mark.parametrize(
-    ("text", "message"), [('extends = "a.toml"', "extends itself"), ("[model", "not valid TOML")]
-)
+@pytest.mark.parametrize(("text", "message"), [('extends = "a.toml"', "extends itself"), ("[model", "not valid TOML")])
 def test_a_bad_file_is_named(tmp_path, text, message):
     (tmp_path / "a.toml").write_text(text)
     with pytest.raises(InputError, match=f"a.toml: .*{message}"):
@@ -98,18 +86,7 @@ def test_a_bad_file_is_named(tmp_path, text, message):
 
 def test_fuzzed_overrides_give_a_config_or_a_message():
     rng, keys, accepted = random.Random(0), [*Config().flat(), "", "a.b.c", "model"], 0
-    parts = [
-        *"[]{}\"'=,.-\n\\#\0é ",
-        "1",
-        "0.5",
-        "1e999",
-        "9" * 5000,
-        "true",
-        "none",
-        "nan",
-        "[" * 2000,
-        "2024-01-01",
-    ]
+    parts = [*"[]{}\"'=,.-\n\\#\0é ", "1", "0.5", "1e999", "9" * 5000, "true", "none", "nan", "[" * 2000, "2024-01-01"]
     for _ in range(1500):
         try:
             load_config("demo", [f"{rng.choice(keys)}={''.join(rng.choices(parts, k=rng.randint(0, 3)))}"])

@@ -34,9 +34,7 @@ def test_commands_in_the_docs_parse():
 
 def test_every_setting_preset_and_export_is_documented():
     assert [
-        name
-        for name in [*t2t_jax.Config().flat(), *presets()]
-        if f"`{name}`" not in PAGES["configuration.md"]
+        name for name in [*t2t_jax.Config().flat(), *presets()] if f"`{name}`" not in PAGES["configuration.md"]
     ] == []
     assert [name for name in t2t_jax.__all__ if not re.search(rf"`{name}\b", PAGES["library.md"])] == []
 
@@ -44,6 +42,4 @@ def test_every_setting_preset_and_export_is_documented():
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
     folder = ROOT if page == "README.md" else ROOT / "docs"
-    assert [
-        link for link in re.findall(r"\]\((?!https:|#)([^)#]+)", PAGES[page]) if not (folder / link).exists()
-    ] == []
+    assert [link for link in re.findall(r"\]\((?!https:|#)([^)#]+)", PAGES[page]) if not (folder / link).exists()] == []

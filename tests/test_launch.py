@@ -151,9 +151,7 @@ def test_preempted_tpu_is_replaced_and_gets_the_same_arguments(cloud):
 
 
 @pytest.mark.parametrize(("fates", "status", "starts"), [("2", 2, 1), ("1 1", 1, 2), ("143 143 0", 0, 3)])
-def test_only_crashes_use_up_retries_and_the_tpu_is_deleted_however_the_run_ends(
-    cloud, fates, status, starts
-):
+def test_only_crashes_use_up_retries_and_the_tpu_is_deleted_however_the_run_ends(cloud, fates, status, starts):
     output = cloud.tpu("train", "--retries", "1", FATES=fates, status=status)
     assert cloud.starts() == [starts, starts]
     assert cloud.lines("events") == ["create", "delete"]

@@ -34,18 +34,12 @@ def public_interface():
         else:
             yield signature(name, value)
         for member, function in vars(value).items() if inspect.isclass(value) else ():
-            if inspect.isfunction(function) and (
-                member == "__call__" or not re.match("_|setup|model_", member)
-            ):
+            if inspect.isfunction(function) and (member == "__call__" or not re.match("_|setup|model_", member)):
                 yield signature(f"{name}.{member}", function)
     yield from (f"{key} = {value!r}" for key, value in t2t_jax.Config().flat().items())
     for command, parser in make_parser()._subparsers._group_actions[0].choices.items():
         yield " ".join(
-            [
-                "t2t-jax",
-                command,
-                *(flag for a in parser._actions[1:] for flag in a.option_strings or [a.dest]),
-            ]
+            ["t2t-jax", command, *(flag for a in parser._actions[1:] for flag in a.option_strings or [a.dest])]
         )
 
 
@@ -95,17 +89,14 @@ def test_model_and_searches_run_on_a_users_mesh(kind):
     plain = expected()
     with jax.set_mesh(mesh := jax.make_mesh((4,), ("rows",), (kind,))):
         assert_close(
-            jax.jit(everything)(PARAMS, *jax.device_put(BATCH, NamedSharding(mesh, PartitionSpec("rows")))),
-            plain,
+            jax.jit(everything)(PARAMS, *jax.device_put(BATCH, NamedSharding(mesh, PartitionSpec("rows")))), plain
         )
 
 
 @pytest.mark.parametrize("transform", [jax.vmap, jax.pmap])
 def test_model_and_searches_run_under_vmap_and_pmap(transform):
     mapped = transform(everything, in_axes=(None, 0, 0))
-    outputs = (jax.jit(mapped) if transform is jax.vmap else mapped)(
-        PARAMS, *jax.tree.map(lambda x: x[:, None], BATCH)
-    )
+    outputs = (jax.jit(mapped) if transform is jax.vmap else mapped)(PARAMS, *jax.tree.map(lambda x: x[:, None], BATCH))
     assert_close(jax.tree.map(lambda x: np.asarray(x)[:, 0], outputs), expected())
 
 
@@ -150,7 +141,4 @@ def test_the_search_example_beats_greedy(capsys):
 
 def test_the_fine_tuning_example_teaches_a_word(trained, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("sys.argv", ["", str(trained), str(tmp_path)])
-    assert (
-        run_example("fine_tune", capsys)
-        == "before: Das Pferd sieht die Katze.\nafter: Der Gaul sieht die Katze.\n"
-    )
+    assert run_example("fine_tune", capsys) == "before: Das Pferd sieht die Katze.\nafter: Der Gaul sieht die Katze.\n"

@@ -11,8 +11,7 @@ from tests.support import TINY
 
 NOUNS, VERBS = ["dog", "cat", "king", "bird"], ["saw", "heard", "found"]
 SHRUNKEN = [
-    f"--set={x}"
-    for x in (*TINY, "data.max_target_length=64", "decode.beam_size=2", "decode.max_extra_length=40")
+    f"--set={x}" for x in (*TINY, "data.max_target_length=64", "decode.beam_size=2", "decode.max_extra_length=40")
 ]
 
 
@@ -42,9 +41,9 @@ def test_parsing_wsj_learns_the_standard_split_and_parses_any_sentence(cli, wsj,
     assert "valid_f1" in (tmp_path / "run" / "metrics.jsonl").read_text()
     assert json.loads(cli("evaluate", tmp_path / "run", "--test", wsj, "23", "--json").out) == scores
     assert (
-        json.loads(
-            cli("evalb", *(tmp_path / "run" / "outputs" / f"test.{x}" for x in ("ref", "hyp")), "--json").out
-        )["f1"]
+        json.loads(cli("evalb", *(tmp_path / "run" / "outputs" / f"test.{x}" for x in ("ref", "hyp")), "--json").out)[
+            "f1"
+        ]
         == scores["f1"]
     )
 

@@ -17,9 +17,7 @@ SOURCES, TARGETS = zip(*demo_pairs("test"), strict=True)
 @pytest.fixture(scope="module")
 def untrained(translator):
     """Random weights, which seldom end a sentence."""
-    config = t2t_jax.Config(
-        model=SMALL, data={"max_length": 128}, decode={"max_extra_length": 5, "beam_size": 2}
-    )
+    config = t2t_jax.Config(model=SMALL, data={"max_length": 128}, decode={"max_extra_length": 5, "beam_size": 2})
     return Translator(config, translator.vocabulary, small_model(len(translator.vocabulary))[1])
 
 
@@ -40,9 +38,7 @@ def test_blank_lines_stay_blank_and_others_never_are(translator):
     assert first and others == ["", ""]
     params = jax.tree.map(np.array, translator.params)
     params["embedding"]["bias"] = np.float32(np.arange(len(translator.vocabulary)) == 0) * 100
-    eager_to_end = Translator(
-        translator.config.replace({"model.logits_bias": True}), translator.vocabulary, params
-    )
+    eager_to_end = Translator(translator.config.replace({"model.logits_bias": True}), translator.vocabulary, params)
     assert eager_to_end.translate(["Hi"])[0]
 
 
@@ -96,11 +92,7 @@ def test_a_lines_samples_depend_on_its_number_and_the_seed_alone(translator):
         return [[h.text for h in nbest] for nbest in found]
 
     both = draw(["The cat"] * 2)
-    assert (
-        both[0] != both[1]
-        and draw(["The cat"], first_line=2) == both[1:]
-        and draw(["The cat"] * 2, seed=1) != both
-    )
+    assert both[0] != both[1] and draw(["The cat"], first_line=2) == both[1:] and draw(["The cat"] * 2, seed=1) != both
 
 
 def test_a_forced_prefix_is_kept(translator):
@@ -134,11 +126,7 @@ def test_a_model_folder_stands_alone_after_a_move(trained, translator, tmp_path)
 @pytest.mark.parametrize(
     ("name", "damage", "message"),
     [
-        (
-            "config.json",
-            lambda b: json.dumps(json.loads(b) | {"format_version": 2}).encode(),
-            "has format version 2",
-        ),
+        ("config.json", lambda b: json.dumps(json.loads(b) | {"format_version": 2}).encode(), "has format version 2"),
         ("config.json", lambda b: b[:50], "config.json: is damaged"),
         ("config.json", lambda b: b.replace(b'"d_ff": 256', b'"d_ff": 8'), "but the config makes it"),
         ("model.safetensors", lambda b: b[:-1] + b"x", "model.safetensors: is damaged"),

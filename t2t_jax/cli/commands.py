@@ -57,9 +57,7 @@ def _describe_scores(scores: dict[str, Any]) -> str:
         ).format(**scores)
 
     def bleu(score: dict[str, Any]) -> str:
-        interval = (
-            " (95%: {:.2f} to {:.2f})".format(*score["bleu_interval"]) if "bleu_interval" in score else ""
-        )
+        interval = " (95%: {:.2f} to {:.2f})".format(*score["bleu_interval"]) if "bleu_interval" in score else ""
         return f"BLEU {score['bleu']:.2f}{interval}  {score['signature']}"
 
     lines = [bleu(score) for score in (scores, *scores.values()) if isinstance(score, dict)]
@@ -87,9 +85,7 @@ def run_train(args: Namespace) -> None:
     def describe(results: dict[str, Any]) -> str:
         folder, lines = files.path(args.workdir), []
         if results["test"]:
-            sources, outputs = (
-                list(read_lines(folder / "outputs" / f"test.{kind}"))[:5] for kind in ("src", "hyp")
-            )
+            sources, outputs = (list(read_lines(folder / "outputs" / f"test.{kind}"))[:5] for kind in ("src", "hyp"))
             lines = [f"< {source}\n> {output}" for source, output in zip(sources, outputs, strict=False)]
             lines.append(_describe_scores(results["test"]))
         return "\n".join([*lines, f"the model is in {folder / 'model'}"])
@@ -122,12 +118,7 @@ def run_translate(args: Namespace) -> None:
         if not args.jsonl and args.nbest == 1:
             return [best.text for best, *_ in found]
         records = (
-            {
-                "line": number,
-                "source": line,
-                "translation": nbest[0].text,
-                "nbest": [h._asdict() for h in nbest],
-            }
+            {"line": number, "source": line, "translation": nbest[0].text, "nbest": [h._asdict() for h in nbest]}
             for number, (line, nbest) in enumerate(zip(lines, found, strict=True), first)
         )
         return [json.dumps(record, ensure_ascii=False) for record in records]
@@ -140,10 +131,7 @@ def run_parse(args: Namespace) -> None:
     translator.parse([], **options)
 
     def convert(lines: list[str], first: int) -> list[str]:
-        return [
-            str(tree) if tree.children else ""
-            for tree in translator.parse(lines, first_line=first, **options)
-        ]
+        return [str(tree) if tree.children else "" for tree in translator.parse(lines, first_line=first, **options)]
 
     _each_batch(args, convert)
 
@@ -169,19 +157,11 @@ def run_score(args: Namespace) -> None:
 def run_bleu(args: Namespace) -> None:
     rows = list(read_aligned([args.hypotheses, *args.references], args.encoding))
     columns = list(zip(*rows, strict=True)) or [()]
-    _print(
-        args,
-        t2t_jax.score_translations(*columns, **_given(args, "style", "lang", "confidence")),
-        _describe_scores,
-    )
+    _print(args, t2t_jax.score_translations(*columns, **_given(args, "style", "lang", "confidence")), _describe_scores)
 
 
 def run_evalb(args: Namespace) -> None:
-    _print(
-        args,
-        t2t_jax.evalb(args.gold, args.test, args.params, args.encoding, args.gold_tags),
-        _describe_scores,
-    )
+    _print(args, t2t_jax.evalb(args.gold, args.test, args.params, args.encoding, args.gold_tags), _describe_scores)
 
 
 def run_average(args: Namespace) -> None:

@@ -19,19 +19,16 @@ class _Parser(Parser):
 class _Corpus(argparse.Action):
     """Two aligned files, or one that holds both sides. With a list as its default, it is repeatable."""
 
-    def __call__(
-        self, parser: Parser, args: argparse.Namespace, values: Any, option: str | None = None
-    ) -> None:
+    def __call__(self, parser: Parser, args: argparse.Namespace, values: Any, option: str | None = None) -> None:
         if len(values) > 2:
             parser.error(f"{option or 'CORPUS'} takes one file or two, not {len(values)}")
         setattr(args, self.dest, values if self.default is None else [*getattr(args, self.dest), values])
 
 
 def _config(parser: Parser, name: str = "config", **options: Any) -> None:
-    parser.add_argument(name, **{"metavar": "CONFIG", "help": "a preset's name or a TOML file"} | options)
-    parser.add_argument(
-        "--set", action="append", default=[], metavar="KEY=VALUE", help="change a setting; repeatable"
-    )
+    options = {"metavar": "CONFIG", "help": "a preset's name or a TOML file"} | options
+    parser.add_argument(name, **options)
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="change a setting; repeatable")
 
 
 def _model(parser: Parser) -> None:
@@ -51,18 +48,12 @@ def _reading(parser: Parser) -> None:
     parser.add_argument("--langs", metavar="SRC-TGT", help="source and target language, such as en-de")
     _encoding(parser)
     parser.add_argument("--corpus-format", choices=FORMATS, help="if it cannot be detected")
-    parser.add_argument(
-        "--columns", metavar="A,B", help="source and target column, by name or by number from 1"
-    )
-    parser.add_argument(
-        "--header", action=argparse.BooleanOptionalAction, help="whether a table has a header row"
-    )
+    parser.add_argument("--columns", metavar="A,B", help="source and target column, by name or by number from 1")
+    parser.add_argument("--header", action=argparse.BooleanOptionalAction, help="whether a table has a header row")
 
 
 def _data(parser: Parser) -> None:
-    parser.add_argument(
-        "--workdir", required=True, metavar="DIR", help="a local or gs:// folder for all output"
-    )
+    parser.add_argument("--workdir", required=True, metavar="DIR", help="a local or gs:// folder for all output")
     _corpus(parser, "--train", "training pairs (repeatable)", default=[])
     _corpus(parser, "--valid", "validation pairs")
     _corpus(parser, "--test", "test pairs")
@@ -71,9 +62,7 @@ def _data(parser: Parser) -> None:
 
 
 def _search(parser: Parser) -> None:
-    parser.add_argument(
-        "--beam-size", type=int, metavar="N", help="1 is greedy (default: the model's setting)"
-    )
+    parser.add_argument("--beam-size", type=int, metavar="N", help="1 is greedy (default: the model's setting)")
     parser.add_argument("--alpha", type=float, metavar="A", help="the length penalty's exponent")
     parser.add_argument("--length-penalty", choices=("paper", "power"), help="((5 + L) / 6)^A, or L^A")
 
@@ -99,9 +88,7 @@ def _hosts(parser: Parser) -> None:
     group.add_argument("--coordinator", metavar="HOST:PORT", help="the address of process 0")
     group.add_argument("--num-processes", type=int, metavar="N", help="how many take part")
     group.add_argument("--process-id", type=int, metavar="I", help="this one's number, from 0")
-    group.add_argument(
-        "--startup-timeout", type=int, default=600, metavar="S", help="seconds to wait for the others"
-    )
+    group.add_argument("--startup-timeout", type=int, default=600, metavar="S", help="seconds to wait for the others")
 
 
 def make_parser() -> Parser:
@@ -137,9 +124,7 @@ def make_parser() -> Parser:
             (_config, _data, _json),
         ),
     ):
-        parser.add_argument(
-            "--init-from", metavar="MODEL", help="start from this model's weights and vocabulary"
-        )
+        parser.add_argument("--init-from", metavar="MODEL", help="start from this model's weights and vocabulary")
 
     parser = command(
         "translate",
@@ -147,18 +132,14 @@ def make_parser() -> Parser:
         "runs/demo --input text.en --output text.de",
         (_model, _streams, _search),
     )
-    parser.add_argument(
-        "--nbest", type=int, default=1, metavar="N", help="N hypotheses a line, as JSON Lines"
-    )
+    parser.add_argument("--nbest", type=int, default=1, metavar="N", help="N hypotheses a line, as JSON Lines")
     parser.add_argument("--jsonl", action="store_true", help="write JSON Lines, with scores")
     parser.add_argument("--prefix", metavar="TEXT", help="words that every translation must start with")
     sampling = parser.add_argument_group("sampling (any of these turns it on)")
     sampling.add_argument("--sample", action="store_true", help="draw at random in place of beam search")
     sampling.add_argument("--temperature", type=float, metavar="T", help="default: 1")
     sampling.add_argument("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
-    sampling.add_argument(
-        "--top-p", type=float, metavar="P", help="draw from the likeliest, up to this share"
-    )
+    sampling.add_argument("--top-p", type=float, metavar="P", help="draw from the likeliest, up to this share")
     sampling.add_argument("--seed", type=int, metavar="N", help="default: 0")
 
     parser = command(
@@ -170,26 +151,18 @@ def make_parser() -> Parser:
     _corpus(parser, "--test", "the test pairs", required=True)
 
     parser = command(
-        "score",
-        "print each given pair's log-probability",
-        "runs/mine test.en test.de",
-        (_model, _reading, _json),
+        "score", "print each given pair's log-probability", "runs/mine test.en test.de", (_model, _reading, _json)
     )
     _corpus(parser, "corpus", "the pairs")
 
     parser = command(
-        "bleu",
-        "score a file of translations",
-        "output.de reference.de --lang de",
-        (_scoring, _encoding, _json),
+        "bleu", "score a file of translations", "output.de reference.de --lang de", (_scoring, _encoding, _json)
     )
     parser.add_argument("hypotheses", metavar="HYP", help="the translations")
     parser.add_argument("references", metavar="REF", nargs="+", help="one file for each reference")
     parser.add_argument("--lang", help="the target language, which picks the tokeniser")
 
-    parser = command(
-        "average", "average a run's last checkpoints", "runs/mine --last 5 --output models/mine", ()
-    )
+    parser = command("average", "average a run's last checkpoints", "runs/mine --last 5 --output models/mine", ())
     parser.add_argument("workdir", metavar="DIR", help="a work folder")
     parser.add_argument("--last", type=int, default=5, metavar="N", help="default: 5")
     parser.add_argument("--output", required=True, metavar="MODEL", help="the new model folder")
@@ -197,9 +170,7 @@ def make_parser() -> Parser:
     parser = command(
         "info", "show settings, parameters and training FLOPs", "base_ende --set model.num_layers=4", (_json,)
     )
-    _config(
-        parser, metavar="CONFIG|MODEL", help="a preset's name, a TOML file, a model folder or a work folder"
-    )
+    _config(parser, metavar="CONFIG|MODEL", help="a preset's name, a TOML file, a model folder or a work folder")
 
     parser = command(
         "plan", "compile a run for a TPU slice, without having one", "base_ende --tpu v5e-8", (_config, _json)
@@ -207,14 +178,9 @@ def make_parser() -> Parser:
     parser.add_argument("--tpu", required=True, metavar="TYPE", help="such as v4-8, v5e-8, v5p-16 or v6e-32")
 
     parser = command(
-        "import",
-        "read a Marian model, such as OPUS-MT's",
-        "Helsinki-NLP/opus-mt-en-de --output models/opus",
-        (),
+        "import", "read a Marian model, such as OPUS-MT's", "Helsinki-NLP/opus-mt-en-de --output models/opus", ()
     )
-    parser.add_argument(
-        "source", metavar="SOURCE", help="a folder in transformers' format, or a Hugging Face name"
-    )
+    parser.add_argument("source", metavar="SOURCE", help="a folder in transformers' format, or a Hugging Face name")
     parser.add_argument("--output", required=True, metavar="MODEL", help="the new model folder")
 
     parser = command(
@@ -243,38 +209,22 @@ def make_parser() -> Parser:
     parser.add_argument("--gold-tags", action="store_true", help="score TEST with GOLD's part-of-speech tags")
 
     parser = command(
-        "attention",
-        "draw where a model attends",
-        'runs/demo "The dog sees the cat." --output map.html',
-        (_model,),
+        "attention", "draw where a model attends", 'runs/demo "The dog sees the cat." --output map.html', (_model,)
     )
     parser.add_argument("sentence", metavar="SENTENCE", help="the source sentence")
     parser.add_argument("--output", required=True, metavar="FILE", help="ending in .html, .png or .svg")
-    parser.add_argument(
-        "--target", metavar="TEXT", help="the target sentence (default: the model's translation)"
-    )
-    parser.add_argument(
-        "--kind", choices=("encoder", "decoder", "cross"), help="for a picture (default: all)"
-    )
+    parser.add_argument("--target", metavar="TEXT", help="the target sentence (default: the model's translation)")
+    parser.add_argument("--kind", choices=("encoder", "decoder", "cross"), help="for a picture (default: all)")
     parser.add_argument("--layer", type=int, metavar="N", help="for a picture, from 1 (default: all)")
 
     parser = command(
-        "sweep",
-        "run the paper's Table 3",
-        "table3 --base table3_small --workdir runs/table3",
-        (_data, _hosts, _json),
+        "sweep", "run the paper's Table 3", "table3 --base table3_small --workdir runs/table3", (_data, _hosts, _json)
     )
     parser.add_argument("table", choices=("table3",), help="the table")
-    _config(
-        parser, "--base", dest="config", required=True, help="the base row: a preset's name or a TOML file"
-    )
-    parser.add_argument(
-        "--rows", nargs="+", metavar="ROW", help="only these rows or groups, such as base A C-layers2"
-    )
+    _config(parser, "--base", dest="config", required=True, help="the base row: a preset's name or a TOML file")
+    parser.add_argument("--rows", nargs="+", metavar="ROW", help="only these rows or groups, such as base A C-layers2")
 
     parser = command("report", "make a page about runs", "runs/table3 runs/demo --output report.html", ())
     parser.add_argument("workdirs", metavar="DIR", nargs="+", help="work folders, or a sweep's folder")
-    parser.add_argument(
-        "--output", metavar="FILE", help="an .html page or an .md table (the table is also printed)"
-    )
+    parser.add_argument("--output", metavar="FILE", help="an .html page or an .md table (the table is also printed)")
     return top

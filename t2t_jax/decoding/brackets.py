@@ -39,8 +39,6 @@ def only_trees(step: StepFn, token_kinds: Sequence[int]) -> StepFn:
         }
         allowed = sum(rule[..., None] & (kinds == kind) for kind, rule in rules.items()) > 0
         lost = jax.nn.logsumexp(jnp.where(allowed, -jnp.inf, logits), axis=-1, keepdims=True)
-        return jnp.where(allowed, logits, jnp.where(kinds == SINK, lost, -jnp.inf)), TreeState(
-            inner, left, depth
-        )
+        return jnp.where(allowed, logits, jnp.where(kinds == SINK, lost, -jnp.inf)), TreeState(inner, left, depth)
 
     return constrained

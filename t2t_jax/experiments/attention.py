@@ -47,16 +47,12 @@ class AttentionMaps:
         return fill("attention.html", maps=html.escape(json.dumps(maps, separators=(",", ":"))))
 
     def _picture(self, format: str, only_kind: str | None, only_layer: int | None) -> bytes:
-        rows = [
-            (kind, i) for kind in KINDS if only_kind in (None, kind) for i in range(len(getattr(self, kind)))
-        ]
+        rows = [(kind, i) for kind in KINDS if only_kind in (None, kind) for i in range(len(getattr(self, kind)))]
         if not (rows := [(kind, i) for kind, i in rows if only_layer in (None, i + 1)]):
             raise InputError(f"the model has no {only_kind or 'such'} attention in layer {only_layer}")
         heads, side = self.encoder.shape[1], 0.16 * max(len(self.source), len(self.target))
         size = heads * (side + 0.15) + 1, len(rows) * (side + 1.1)
-        figure = require("matplotlib.figure", "plots").Figure(
-            size, min(130, 8000 / max(size)), layout="constrained"
-        )
+        figure = require("matplotlib.figure", "plots").Figure(size, min(130, 8000 / max(size)), layout="constrained")
         for (kind, layer), panels in zip(rows, figure.subplots(len(rows), heads, squeeze=False), strict=True):
             queries, keys = self.labels(kind)
             for head, axes in enumerate(panels):
@@ -75,9 +71,7 @@ def attention_maps(translator: Translator, sentence: str, target: str | None = N
     ids = vocabulary.encode([sentence], "source")
     if not 1 < len(ids[0]) <= MAX_TOKENS:
         raise InputError(f"the sentence has {len(ids[0]) - 1} tokens; a map needs 1 to {MAX_TOKENS - 1}")
-    ids += (
-        [translator.search([sentence])[0][0].ids] if target is None else vocabulary.encode([target], "target")
-    )
+    ids += [translator.search([sentence])[0][0].ids] if target is None else vocabulary.encode([target], "target")
     if len(ids[1]) > 2 * MAX_TOKENS:
         raise InputError(f"the target has {len(ids[1])} tokens; a map takes up to {2 * MAX_TOKENS}")
     run = jax.jit(functools.partial(translator.model.apply, mutable="intermediates"))
@@ -86,12 +80,6 @@ def attention_maps(translator: Translator, sentence: str, target: str | None = N
     def stack(name: str, layers: int, block: str) -> np.ndarray:
         return np.concatenate([kept[f"{name}_{i}"][block]["weights"][0] for i in range(layers)])
 
-    source_pieces, target_pieces = (
-        [vocabulary.pieces[i].lstrip(SPACE) or SPACE for i in side] for side in ids
-    )
-    decoder = (
-        stack("decoder", config.decoder_layers, block) for block in ("self_attention", "cross_attention")
-    )
-    return AttentionMaps(
-        source_pieces, target_pieces, stack("encoder", config.num_layers, "self_attention"), *decoder
-    )
+    source_pieces, target_pieces = ([vocabulary.pieces[i].lstrip(SPACE) or SPACE for i in side] for side in ids)
+    decoder = (stack("decoder", config.decoder_layers, block) for block in ("self_attention", "cross_attention"))
+    return AttentionMaps(source_pieces, target_pieces, stack("encoder", config.num_layers, "self_attention"), *decoder)

@@ -4,9 +4,7 @@ import collections
 import math
 import re
 
-_COLLECTIVE = re.compile(
-    r" = (.*?) (all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)(-done)?\("
-)
+_COLLECTIVE = re.compile(r" = (.*?) (all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)(-done)?\(")
 
 
 def program_cost(text: str) -> collections.Counter[str]:
@@ -26,9 +24,7 @@ def program_cost(text: str) -> collections.Counter[str]:
             if found := _COLLECTIVE.search(line):
                 chain = (found[2], *re.findall(r'chain_id="(\d+)"', line))
                 if len(chain) == 1 or chain not in chains:
-                    total[found[2]] += _bytes(found[1]) * (
-                        _group_size(line) if found[2] == "reduce-scatter" else 1
-                    )
+                    total[found[2]] += _bytes(found[1]) * (_group_size(line) if found[2] == "reduce-scatter" else 1)
                 chains.add(chain)
             if loop := re.search(r"condition=%([^\s,]+), body=%([^\s,]+)", line):
                 trips = _trips(line, bodies[loop[1]])
@@ -52,9 +48,7 @@ def _group_size(line: str) -> int:
 
 def _trips(line: str, condition: str) -> int:
     """JAX's counted loops compare a counter with one constant."""
-    counts = re.findall(r'known_trip_count":\{"n":"(\d+)"', line) or re.findall(
-        r"constant\((\d+)\)", condition
-    )
+    counts = re.findall(r'known_trip_count":\{"n":"(\d+)"', line) or re.findall(r"constant\((\d+)\)", condition)
     if len(counts) != 1:
         raise ValueError(f"cannot tell how often this loop runs: {line[:200]}")
     return int(counts[0])

@@ -15,9 +15,7 @@ def info(source: files.PathLike, overrides: Iterable[str] = ()) -> dict[str, Any
     """`config`, `parameters` and `train_flops` of a preset, a TOML file, a model folder or a work folder."""
     folder = files.path(source)
     if folder.is_dir() and (str(source) not in presets() or (folder / "config.json").exists()):
-        config = restore_config(
-            files.read_json(folder / "config.json", "config")["config"], folder / "config.json"
-        )
+        config = restore_config(files.read_json(folder / "config.json", "config")["config"], folder / "config.json")
         if (folder / "data" / MANIFEST).exists():
             config = config.replace({"vocab.size": len(Prepared(folder / "data").vocabulary)})
         config = config.replace(parse_overrides(overrides))
@@ -32,15 +30,10 @@ def info(source: files.PathLike, overrides: Iterable[str] = ()) -> dict[str, Any
 
 def describe(figures: dict[str, Any]) -> str:
     """A TOML file that gives the same config."""
-    lines = [
-        f"# {figures['parameters']:,} parameters",
-        f"# {figures['train_flops']:.2e} FLOPs to train, as counted",
-    ]
+    lines = [f"# {figures['parameters']:,} parameters", f"# {figures['train_flops']:.2e} FLOPs to train, as counted"]
     for section, values in figures["config"].items():
         lines += ["", f"[{section}]"]
         lines += [
-            f"{key} = {json.dumps(value, ensure_ascii=False)}"
-            for key, value in values.items()
-            if value is not None
+            f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in values.items() if value is not None
         ]
     return "\n".join(lines)

@@ -51,9 +51,7 @@ def _parse(tpu: str) -> tuple[str, list[int]]:
             shape[shape.index(min(shape))] *= 2
         if math.prod(shape) * chip.cores == int(match[2]) and 4 <= math.prod(shape) <= 256:
             return match[1], shape if math.prod(shape) == 4 else sorted(shape)
-    raise InputError(
-        f"--tpu {tpu}: expected {', '.join(CHIPS)} and a power of two for 4 to 256 chips, as in v5e-8"
-    )
+    raise InputError(f"--tpu {tpu}: expected {', '.join(CHIPS)} and a power of two for 4 to 256 chips, as in v5e-8")
 
 
 def compiler_environment(tpu: str) -> dict[str, str]:
@@ -76,13 +74,9 @@ def plan(config: Config, tpu: str) -> dict[str, Any]:
         raise InputError("this needs the 'tpu' extra, but no TPU; in the checkout, run: pip install '.[tpu]'")
     log.info("compiling for %s, which takes minutes for a full-size model", tpu)
     command, environment = [sys.executable, "-m", __name__, tpu], os.environ | compiler_environment(tpu)
-    done = subprocess.run(
-        command, input=config.model_dump_json(), env=environment, capture_output=True, text=True
-    )
+    done = subprocess.run(command, input=config.model_dump_json(), env=environment, capture_output=True, text=True)
     if done.returncode:
-        raise InputError(
-            f"the TPU compiler failed: {(done.stderr.strip().splitlines() or ['it was killed'])[-1]}"
-        )
+        raise InputError(f"the TPU compiler failed: {(done.stderr.strip().splitlines() or ['it was killed'])[-1]}")
     return json.loads(done.stdout.splitlines()[-1])
 
 
@@ -90,9 +84,7 @@ def slice_mesh(tpu: str) -> Mesh:
     from jax.experimental import topologies
 
     generation, shape = _parse(tpu)
-    options = (
-        {"chip_config_name": "megacore"} if generation == "v4" else {}
-    )  # one device a chip, as in the cloud
+    options = {"chip_config_name": "megacore"} if generation == "v4" else {}  # one device a chip, as in the cloud
     name = f"{generation}:{'x'.join(map(str, shape))}"
     return parallel.make_mesh(topologies.get_topology_desc(name, "tpu", **options).devices)
 
@@ -102,8 +94,7 @@ def trace_step(config: Config, mesh: Mesh, layout: Layout) -> Any:
     training = build_training(config, config.vocab.size, mesh, layout.micro_batches)
     rows, sharding = layout.device_rows * mesh.size, NamedSharding(mesh, parallel.ROWS)
     sides = (
-        Tokens(*[jax.ShapeDtypeStruct((rows, n), np.int32, sharding=sharding)] * 3)
-        for n in config.data.row_lengths
+        Tokens(*[jax.ShapeDtypeStruct((rows, n), np.int32, sharding=sharding)] * 3) for n in config.data.row_lengths
     )
     return training.step.trace(training.shapes, Batch(*sides))
 
@@ -155,7 +146,8 @@ def describe(figures: dict[str, Any]) -> str:
     sizes = ", ".join(f"{kind} {size / 1e6:,.1f} MB" for kind, size in figures["collectives"].items())
     run = datetime.timedelta(seconds=round(figures["estimated_run_seconds"]))
     lines += [
-        f"memory: {figures['bytes_per_device'] / 1e9:.2f} of {figures['bytes_available'] / 1e9:.2f} GB a chip: {verdict}",
+        f"memory a chip: {figures['bytes_per_device'] / 1e9:.2f} of {figures['bytes_available'] / 1e9:.2f} GB; "
+        + verdict,
         f"collectives, a chip and update: {sizes}",
         f"the compiler's estimate: {figures['estimated_step_seconds'] * 1e3:.1f} ms an update, {run} for the run",
         "(not a measurement; it leaves out time in collectives, validation and checkpoints)",

@@ -64,27 +64,17 @@ def report(workdirs: Sequence[files.PathLike], output: files.PathLike | None = N
         files.write(output, table + "\n")
     elif output:
         samples = "".join(map(_samples, folders))
-        files.write(
-            output, fill("report.html", table=_html_table(cells), curves=_curves(folders), samples=samples)
-        )
+        files.write(output, fill("report.html", table=_html_table(cells), curves=_curves(folders), samples=samples))
     return table
 
 
 def _find(workdirs: Sequence[files.PathLike]) -> list[Path]:
     folders, order = [], {name: place for place, name in enumerate(TABLE3)}
     for root in map(files.path, workdirs):
-        inside = (
-            sorted(root.iterdir(), key=lambda f: (order.get(f.name, len(order)), f.name))
-            if root.is_dir()
-            else []
-        )
-        found = (
-            [root] if (root / FILE).exists() else [folder for folder in inside if (folder / FILE).exists()]
-        )
+        inside = sorted(root.iterdir(), key=lambda f: (order.get(f.name, len(order)), f.name)) if root.is_dir() else []
+        found = [root] if (root / FILE).exists() else [folder for folder in inside if (folder / FILE).exists()]
         if not found:
-            raise InputError(
-                f"{root}: is not a work folder in which training has begun, nor a folder of them"
-            )
+            raise InputError(f"{root}: is not a work folder in which training has begun, nor a folder of them")
         folders += [folder if files.is_remote(folder) else folder.resolve() for folder in found]
     return folders
 
@@ -131,17 +121,14 @@ def _cells(runs: Sequence[Run]) -> list[list[str]]:
 def _html_table(cells: Sequence[Sequence[str]]) -> str:
     tags = itertools.chain(["th"], itertools.repeat("td"))
     rows = (
-        "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row)
-        for row, tag in zip(cells, tags, strict=False)
+        "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row) for row, tag in zip(cells, tags, strict=False)
     )
     return "<table>" + "".join(f"<tr>{row}</tr>" for row in rows) + "</table>"
 
 
 def _curves(folders: Sequence[Path]) -> str:
-    figures, colours = (
-        require("matplotlib.figure", "plots"),
-        require("matplotlib", "plots").colormaps["tab20"].colors,
-    )
+    figures, matplotlib = require("matplotlib.figure", "plots"), require("matplotlib", "plots")
+    colours = list(map(matplotlib.colors.to_hex, matplotlib.colormaps["tab20"].colors))
     colours, records, pictures = colours[::2] + colours[1::2], list(map(read_metrics, folders)), []
     for key, title in CURVES.items():
         figure = figures.Figure((5.2, 3.4), layout="constrained")
@@ -151,14 +138,10 @@ def _curves(folders: Sequence[Path]) -> str:
                 axes.plot(*zip(*points, strict=True), color=colour, marker="." if len(points) < 30 else "")
         if axes.lines:
             axes.set(title=title, xlabel="step")
-            figure.savefig(
-                svg := io.StringIO(),
-                format="svg",
-                metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")),
-            )
+            figure.savefig(svg := io.StringIO(), format="svg")
             pictures.append(svg.getvalue()[svg.getvalue().index("<svg") :])
     legend = (
-        f'<span><b style="color: rgb({",".join(str(round(255 * c)) for c in colour)})">■</b> {html.escape(folder.name)}</span> '
+        f'<span><b style="color: {colour}">■</b> {html.escape(folder.name)}</span> '
         for colour, folder in zip(itertools.cycle(colours), folders)
     )
     return f'<p id="legend">{"".join(legend)}</p>{"".join(pictures)}'

@@ -46,9 +46,7 @@ TABLE3 = {
     "D-smoothing0.0": Row({"label_smoothing": 0.0}, 4.67, 25.3),
     "D-smoothing0.2": Row({"label_smoothing": 0.2}, 5.47, 25.7),
     "E-learned": Row({"positions": "learned"}, 4.92, 25.7),
-    "big": Row(
-        {"d_model": 1024, "d_ff": 4096, "num_heads": 16, "dropout": 0.3, "steps": 300_000}, 4.33, 26.4, 213
-    ),
+    "big": Row({"d_model": 1024, "d_ff": 4096, "num_heads": 16, "dropout": 0.3, "steps": 300_000}, 4.33, 26.4, 213),
 }
 
 
@@ -63,24 +61,16 @@ def table3_configs(base: Config) -> dict[str, Config]:
             key = f"{'train' if short in ('steps', 'label_smoothing') else 'model'}.{short}"
             for scaled in (key, "model.num_decoder_layers")[: 1 + (short == "num_layers")]:
                 own = base.flat()[scaled]
-                changes[scaled] = (
-                    own and max(1, round(own * Fraction(value, BASE[short]))) if short in BASE else value
-                )
+                changes[scaled] = own and max(1, round(own * Fraction(value, BASE[short]))) if short in BASE else value
         config = base.replace(changes)
         if twin := next((other for other in configs if configs[other] == config), None):
-            raise InputError(
-                f"on this base, rows {twin} and {name} would be the same run; choose another base"
-            )
+            raise InputError(f"on this base, rows {twin} and {name} would be the same run; choose another base")
         configs[name] = config
     return configs
 
 
 def sweep_table3(
-    base: Config,
-    workdir: files.PathLike,
-    *,
-    rows: Sequence[str] | None = None,
-    data_dir: files.PathLike | None = None,
+    base: Config, workdir: files.PathLike, *, rows: Sequence[str] | None = None, data_dir: files.PathLike | None = None
 ) -> list[str]:
     """Trains the rows that are not finished, each in `workdir/ROW`, and returns their work folders.
 

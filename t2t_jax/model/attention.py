@@ -39,9 +39,7 @@ def dense(config: ModelConfig, features: int, use_bias: bool = True, scale: floa
 
 
 def attention_weights(
-    queries: Float[Array, "... T d_k"],
-    keys: Float[Array, "... S d_k"],
-    mask: Bool[Array, "... T S"] | None = None,
+    queries: Float[Array, "... T d_k"], keys: Float[Array, "... S d_k"], mask: Bool[Array, "... T S"] | None = None
 ) -> Float[Array, "... T S"]:
     """softmax(QKᵀ / √d_k) in float32, over the keys that `mask` allows."""
     if queries.shape[-1] != keys.shape[-1]:
@@ -66,9 +64,7 @@ def scaled_dot_product_attention(
     return attention_weights(queries, keys, mask).astype(values.dtype) @ values
 
 
-def _attend_to_filled(
-    filled: Int[Array, ""], queries: Array, keys: Array, values: Array, mask: Array
-) -> Array:
+def _attend_to_filled(filled: Int[Array, ""], queries: Array, keys: Array, values: Array, mask: Array) -> Array:
     """Spares the work on a cache's empty end. Shapes are static, so it picks the first of a few that is enough."""
     slots = keys.shape[-2]
     sizes = [size for size in (32, 64, 128, 256, 1024) if size < slots]
@@ -76,9 +72,7 @@ def _attend_to_filled(
     def attend(n: int) -> Array:
         return scaled_dot_product_attention(queries, keys[..., :n, :], values[..., :n, :], mask[..., :n])
 
-    return jax.lax.switch(
-        sum(filled > size for size in sizes), [functools.partial(attend, n) for n in (*sizes, slots)]
-    )
+    return jax.lax.switch(sum(filled > size for size in sizes), [functools.partial(attend, n) for n in (*sizes, slots)])
 
 
 class MultiHeadAttention(nn.Module):
@@ -112,8 +106,8 @@ class MultiHeadAttention(nn.Module):
         if filled is not None and mask is not None:
             heads = _attend_to_filled(filled, queries, keys, values, mask).swapaxes(1, 2)
         elif train and self.config.attention_kernel == "cudnn":
-            inputs = (array.swapaxes(1, 2) for array in (queries, keys, values))
-            heads = jax.nn.dot_product_attention(*inputs, mask=mask, implementation="cudnn")
+            q, k, v = (array.swapaxes(1, 2) for array in (queries, keys, values))
+            heads = jax.nn.dot_product_attention(q, k, v, mask=mask, implementation="cudnn")
         else:
             weights = attention_weights(queries, keys, mask)
             self.sow("intermediates", "weights", weights)

@@ -57,7 +57,5 @@ class Embedding(nn.Module):
 
     def logits(self, x: Float[Array, "... D"]) -> Float[Array, "... V"]:
         rows, table = x.reshape(-1, x.shape[-1]), self.table.astype(x.dtype)
-        logits = jnp.einsum("nd,vd->nv", rows, table, preferred_element_type=jnp.float32).reshape(
-            *x.shape[:-1], -1
-        )
+        logits = jnp.einsum("nd,vd->nv", rows, table, preferred_element_type=jnp.float32).reshape(*x.shape[:-1], -1)
         return logits + self.bias if self.config.logits_bias else logits

@@ -1,6 +1,7 @@
 """The encoder and decoder layers (paper, sections 3.1 and 3.3)."""
 
 import functools
+from collections.abc import Callable
 
 import flax.linen as nn
 import jax
@@ -11,7 +12,11 @@ from t2t_jax.config import ModelConfig
 from t2t_jax.model.attention import Memory, MultiHeadAttention, compute_dtype, dense
 from t2t_jax.model.dropout import Dropout
 
-ACTIVATIONS = {"relu": nn.relu, "swish": nn.swish, "gelu": functools.partial(nn.gelu, approximate=False)}
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "relu": nn.relu,
+    "swish": nn.swish,
+    "gelu": functools.partial(nn.gelu, approximate=False),
+}
 
 
 def layer_norm(config: ModelConfig) -> nn.LayerNorm:

@@ -39,9 +39,7 @@ def score_translations(
         raise InputError("hypotheses and each reference must be a list of lines, not one string")
     for number, reference in enumerate(references, 1):
         if len(reference) != len(hypotheses):
-            raise InputError(
-                f"{len(hypotheses)} hypotheses, but {len(reference)} lines in reference {number}"
-            )
+            raise InputError(f"{len(hypotheses)} hypotheses, but {len(reference)} lines in reference {number}")
     if not hypotheses or not references:
         raise InputError(f"nothing to score: no {'references' if hypotheses else 'hypotheses'}")
 

@@ -66,9 +66,7 @@ def read_params(path: files.PathLike) -> Params:
             case ["EQ_WORD", one, other]:
                 p = replace(p, equal_words=p.equal_words | {(one, other)})
             case ["QUOTE_LABEL", _]:
-                log.warning(
-                    f"{path}, line {number}: QUOTE_LABEL is ignored; mistagged quotes count as errors"
-                )
+                log.warning(f"{path}, line {number}: QUOTE_LABEL is ignored; mistagged quotes count as errors")
             case [key, *_] if key[0] != "#" and key not in ("DEBUG", "MAX_ERROR"):
                 raise InputError(f"{path}, line {number}: {line.strip()[:60]!r} is not a valid EVALB setting")
     return p
@@ -97,9 +95,7 @@ def score_sentence(
     if not test_words:
         return SentenceScore(length, "skipped")
     pairs = list(zip(gold_words, test_words, strict=False))
-    if len(gold_words) != len(test_words) or not all(
-        _same(g.word, t.word, params.equal_words) for g, t in pairs
-    ):
+    if len(gold_words) != len(test_words) or not all(_same(g.word, t.word, params.equal_words) for g, t in pairs):
         return SentenceScore(length, "error")
 
     unmatched = list(found)
@@ -120,10 +116,7 @@ def score_sentence(
 
 
 def score_trees(
-    gold: Iterable[Tree | None],
-    test: Iterable[Tree | None],
-    params: Params = COLLINS,
-    gold_tags: bool = False,
+    gold: Iterable[Tree | None], test: Iterable[Tree | None], params: Params = COLLINS, gold_tags: bool = False
 ) -> dict[str, Any]:
     """EVALB's summary, with that of the sentences up to `params.cutoff_len` words under "short".
 
@@ -189,9 +182,7 @@ def _same(one: str, other: str, equal: Pairs) -> bool:
     return one == other or (one, other) in equal or (other, one) in equal
 
 
-def _brackets(
-    tree: Tree, tags: Sequence[str], params: Params
-) -> tuple[list[Tree], list[tuple[int, int, str]]]:
+def _brackets(tree: Tree, tags: Sequence[str], params: Params) -> tuple[list[Tree], list[tuple[int, int, str]]]:
     """The leaves that survive deletion by `tags`, and each constituent's (start, end, label) over them."""
     leaves: list[Tree] = []
     spans = []

@@ -48,15 +48,7 @@ def read_blocks(path: str | os.PathLike) -> Iterator[bytes]:
     except InputError:
         raise
     # zipfile raises RuntimeError for a password or an unknown method, and ValueError for a bad offset.
-    except (
-        OSError,
-        EOFError,
-        zlib.error,
-        lzma.LZMAError,
-        zipfile.BadZipFile,
-        RuntimeError,
-        ValueError,
-    ) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, RuntimeError, ValueError) as error:
         cause = getattr(error, "strerror", None) or f"truncated, damaged or unreadable ({error})"
         raise InputError(f"{name}: {cause}") from error
 

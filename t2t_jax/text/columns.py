@@ -39,13 +39,9 @@ def meanings(label: str, langs: Sequence[str] | None = None) -> set[str]:
     """The languages and sides that a label names: {"source", "en"} for "Source text (en-US)"."""
     known = {_key(code): _key(code) for code in langs or ()} | _MEANING
     label = _key(label)
-    if label not in known and (
-        tag := re.search(r"\b([a-z]{2,3})-([a-z]{2}|han[st]|latn|cyrl)\b(?!-)", label)
-    ):
+    if label not in known and (tag := re.search(r"\b([a-z]{2,3})-([a-z]{2}|han[st]|latn|cyrl)\b(?!-)", label)):
         label = label.replace(tag[0], tag[1]) if tag[1] in known.keys() - {"src", "tgt", "trg"} else label
-    words = (
-        [label] if label in known else [w for w in re.split(r"[-\s/():]+", label) if w and w not in _FILLER]
-    )
+    words = [label] if label in known else [w for w in re.split(r"[-\s/():]+", label) if w and w not in _FILLER]
     return {known[word] for word in words} if all(word in known for word in words) else set()
 
 

@@ -81,9 +81,7 @@ def _align(paths: Sequence[str], encoding: str | None, kind: str | None) -> Iter
         if (not row[0] or row[0].isspace()) and not "".join(filter(None, row)).strip():
             continue  # Held back until a sentence follows.
         if ended:
-            counts = (
-                number - count + sum(1 for _ in side) for count, side in zip(missing, sides, strict=True)
-            )
+            counts = (number - count + sum(1 for _ in side) for count, side in zip(missing, sides, strict=True))
             sizes = (f"{display_name(path)} has {count}" for path, count in zip(paths, counts, strict=True))
             raise InputError(f"the files differ in their number of lines: {', '.join(sizes)}")
         if number > done + 1:
@@ -150,9 +148,7 @@ def _json_records(lines: Iterable[str], name: str) -> Iterator[Record]:
             cause = str(getattr(error, "msg", error))
             if line.lstrip().startswith("["):
                 cause = "convert an array with: jq -c '.[]'"
-            raise InputError(
-                f"{name}, line {number}: JSON Lines needs one object a line ({cause})"
-            ) from error
+            raise InputError(f"{name}, line {number}: JSON Lines needs one object a line ({cause})") from error
         yield number, texts
 
 
@@ -163,15 +159,11 @@ def _merge_regions(units: Iterable[Record], options: ReadOptions) -> Iterator[Re
         tags = [tag.replace("_", "-") for tag in unit]
         codes = [tag.partition("-")[0] for tag in tags]
         uses = Counter(codes)
-        keys = [
-            tag if tag in asked or uses[code] > 1 else code for tag, code in zip(tags, codes, strict=True)
-        ]
+        keys = [tag if tag in asked or uses[code] > 1 else code for tag, code in zip(tags, codes, strict=True)]
         yield line, dict(zip(keys, unit.values(), strict=True))
 
 
-def _record_pairs(
-    records: Iterator[Record], name: str, options: ReadOptions
-) -> Iterator[tuple[str, str, int]]:
+def _record_pairs(records: Iterator[Record], name: str, options: ReadOptions) -> Iterator[tuple[str, str, int]]:
     sample = list(islice(records, SAMPLE_ROWS))
     keys = list(dict.fromkeys(key for _, record in sample for key in record))[:SAMPLE_ROWS]
     if keys:

@@ -22,9 +22,7 @@ def read_lines(path: str | os.PathLike, encoding: str | None = None) -> Iterator
     return chain.from_iterable(split_lines(read_text(path, encoding), display_name(path)))
 
 
-def read_line_batches(
-    path: str | os.PathLike, encoding: str | None = None, limit: int = 2000
-) -> Iterator[list[str]]:
+def read_line_batches(path: str | os.PathLike, encoding: str | None = None, limit: int = 2000) -> Iterator[list[str]]:
     """The lines of `read_lines` in lists of `limit`, or of fewer where a pipe or terminal pauses."""
     batch: list[str] = []
     for lines in split_lines(read_text(path, encoding), display_name(path)):

@@ -9,9 +9,7 @@ _SENTENCE_END = re.compile(r"""[.!?…।؟]+["'”“’»«)\]]*(?= )|[。！�
 def split_line(line: str, fits: Callable[[str], bool]) -> list[str]:
     """Cuts at sentence ends. A sentence that does not fit is halved until it does, between words if it can be."""
     ends = [
-        match.end()
-        for match in _SENTENCE_END.finditer(line)
-        if not line[match.end() + 1 : match.end() + 2].islower()
+        match.end() for match in _SENTENCE_END.finditer(line) if not line[match.end() + 1 : match.end() + 2].islower()
     ]
     sentences = (line[start:end].strip() for start, end in zip([0, *ends], [*ends, None], strict=True))
     return [piece for sentence in sentences if sentence for piece in _halve(sentence, fits)]

@@ -14,9 +14,7 @@ _QUOTED = r'"[^"\t]*+(?:""[^"\t]*+)*+"'
 Row = tuple[int, list[str]]  # The line on which it starts, and its cells.
 
 
-def table_pairs(
-    lines: Iterator[str], name: str, is_csv: bool, options: ReadOptions
-) -> Iterator[tuple[str, str, int]]:
+def table_pairs(lines: Iterator[str], name: str, is_csv: bool, options: ReadOptions) -> Iterator[tuple[str, str, int]]:
     """The source, target and line of each row below the header, if there is one."""
     head = list(islice(lines, SAMPLE_ROWS))
     separator = _separator(head, name, is_csv, options)
@@ -52,9 +50,7 @@ def _bare_rows(lines: Iterable[str], separator: str, unwrap: bool) -> Iterator[R
     for number, line in enumerate(lines, 1):
         cells = line.split(separator)
         if unwrap and '""' in line:
-            cells = [
-                c[1:-1].replace('""', '"') if '""' in c and re.fullmatch(_QUOTED, c) else c for c in cells
-            ]
+            cells = [c[1:-1].replace('""', '"') if '""' in c and re.fullmatch(_QUOTED, c) else c for c in cells]
         yield number, cells
 
 
@@ -95,9 +91,7 @@ def _separator(head: list[str], name: str, is_csv: bool, options: ReadOptions) -
         if share >= 0.5 or (is_csv and share):
             fits[separator] = (share, -text.count(f"{separator} "))
     if not fits:
-        raise InputError(
-            f"{name} does not seem to hold two columns; give a file for each side, or --corpus-format csv"
-        )
+        raise InputError(f"{name} does not seem to hold two columns; give a file for each side, or --corpus-format csv")
     return max(fits, key=fits.__getitem__)
 
 

@@ -19,9 +19,7 @@ def read_trees(path: files.PathLike, encoding: str | None = None) -> Iterator[Tr
     return _read(path, None, encoding)
 
 
-def read_treebank(
-    path: files.PathLike, sections: str | None = None, encoding: str | None = None
-) -> Iterator[Tree]:
+def read_treebank(path: files.PathLike, sections: str | None = None, encoding: str | None = None) -> Iterator[Tree]:
     """The trees ready for training: under TOP, without traces, function tags or indices, and never empty.
 
     `sections`, such as "02-21" or "00,22-24", picks the folders of those names at any depth below `path`.
@@ -74,15 +72,11 @@ def _in_sections(root: Path, found: list[Path], sections: str) -> list[Path]:
         span = re.fullmatch(r"(\d\d?)(?:-(\d\d?))?", part.strip())
         if not span or not (numbers := range(int(span[1]), int(span[2] or span[1]) + 1)):
             raise InputError(f"sections are written like 23, 02-21 or 00,22-24, not {sections!r}")
-        wanted.update(
-            f"{number:02}" for number in numbers
-        )  # Switchboard's folders 2, 3 and 4 are not sections
+        wanted.update(f"{number:02}" for number in numbers)  # Switchboard's folders 2, 3 and 4 are not sections
     for section in sorted(wanted):
         folders = sorted({str(file.parent) for file in found if file.parent.name == section})
         if not folders:
             raise InputError(f"{root}: no section folder {section} with .mrg files in it")
         if len(folders) > 1:
-            raise InputError(
-                f"{root}: section {section} is in both {folders[0]} and {folders[1]}; name one corpus"
-            )
+            raise InputError(f"{root}: section {section} is in both {folders[0]} and {folders[1]}; name one corpus")
     return [file for file in found if file.parent.name in wanted]

@@ -63,9 +63,7 @@ def _lease(file: Path, busy: InputError) -> Iterator[None]:
                 log.warning("could not renew %s: %s", file, error)
 
     if held := read():
-        log.info(
-            "waiting up to %d s to see whether the run that locked %s is alive", LEASE_SECONDS, file.parent
-        )
+        log.info("waiting up to %d s to see whether the run that locked %s is alive", LEASE_SECONDS, file.parent)
         watch(held, 30)
     watch(renew(), 2)  # of two that start together, the later writer wins
     released = threading.Event()

@@ -69,7 +69,7 @@ class Trainer:
         else:
             params, rest, saved = self.checkpoints.restore(training.shapes.params, training.shapes[1:])
             self.state = TrainState(params, *rest)
-            self.progress = Progress(**saved | {"cursor": Cursor(*saved["cursor"])})
+            self.progress = Progress(cursor=Cursor(*saved.pop("cursor")), **saved)
             log.info("resuming from step %d", self.progress.step)
         self.metrics = Metrics(work, self.progress.step)
 
@@ -121,11 +121,7 @@ class Trainer:
         progress, train = self.progress, self.config.train
         values = [float(x) for x in jax.device_get(sums)]
         seconds, self._clock = time.monotonic() - self._clock, time.monotonic()
-        progress.step, progress.cursor, progress.seconds = (
-            progress.step + 1,
-            cursor,
-            progress.seconds + seconds,
-        )
+        progress.step, progress.cursor, progress.seconds = (progress.step + 1, cursor, progress.seconds + seconds)
         if math.isfinite(values[0]):
             progress.skipped_in_a_row = 0
             progress.target_tokens += int(values[2])
@@ -144,11 +140,7 @@ class Trainer:
         if self._due(train.log_every, progress.step):
             rate = float(self.schedule(progress.step - progress.skipped - 1))
             figures = {"loss": loss, "nll": nll, "learning_rate": rate, "tokens_per_second": speed}
-            counts = {
-                "target_tokens": progress.target_tokens,
-                "epoch": cursor.epoch,
-                "skipped": progress.skipped,
-            }
+            counts = {"target_tokens": progress.target_tokens, "epoch": cursor.epoch, "skipped": progress.skipped}
             self.metrics.write(progress.step, figures | counts)
             progress.unlogged = [0.0] * 4
             self.checkpoints.check()
@@ -159,9 +151,7 @@ class Trainer:
     def _batches(self) -> Any:
         """This host's rows, built and sent to its devices while they work."""
         config, rows = self.config, self.layout.device_rows
-        places = [
-            i for i, device in enumerate(self.mesh.devices) if device.process_index == jax.process_index()
-        ]
+        places = [i for i, device in enumerate(self.mesh.devices) if device.process_index == jax.process_index()]
         own = range(places[0] * rows, (places[-1] + 1) * rows)
         store, lengths = self.data.open_store(), config.data.row_lengths
         source = batches(store, lengths, config.rows_per_update, config.train.seed, self.progress.cursor, own)
@@ -185,9 +175,5 @@ class Trainer:
             translator = Translator(self.config, self.data.vocabulary, parallel.to_host(self.state.params))
             figures = validate(translator, examples, self.signals)
             self.metrics.write(self.progress.step, figures)
-            shown = (
-                f"{name.replace('_', ' ')} {value:.2f}"
-                for name, value in figures.items()
-                if "lines" not in name
-            )
+            shown = (f"{name.replace('_', ' ')} {value:.2f}" for name, value in figures.items() if "lines" not in name)
             log.info("step %d: %s", self.progress.step, ", ".join(shown))

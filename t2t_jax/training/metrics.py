@@ -33,9 +33,7 @@ class Metrics:
         if jax.process_index() == 0:
             from tensorboardX import SummaryWriter
 
-            kept = [
-                r for r in read_metrics(work.root) if r["step"] < step or (r["step"] == step and "loss" in r)
-            ]
+            kept = [r for r in read_metrics(work.root) if r["step"] < step or (r["step"] == step and "loss" in r)]
             files.write(work.local / FILE, "".join(json.dumps(record) + "\n" for record in kept))
             self._board = SummaryWriter(str((work.local / "tensorboard").resolve()), purge_step=step + 1)
 

@@ -27,9 +27,7 @@ def make_schedule(config: Config) -> optax.Schedule:
     if train.schedule == "inverse_sqrt":
         return lambda count: paper(count) * (peak / paper_peak)
     decay_steps = max(1, train.steps - train.warmup_steps)
-    return lambda count: (
-        peak * jnp.minimum((count + 1) / train.warmup_steps, (train.steps - count) / decay_steps)
-    )
+    return lambda count: peak * jnp.minimum((count + 1) / train.warmup_steps, (train.steps - count) / decay_steps)
 
 
 def make_optimizer(config: Config) -> optax.GradientTransformation:

@@ -63,15 +63,8 @@ def train(
     with contextlib.ExitStack() as stack:
         parallel.on_first_host(lambda: stack.enter_context(work.claim(config)))
         _check_hosts(config, work)
-        vocabulary, shared = (
-            start.vocabulary if start else None,
-            WorkFolder(data_from).data if data_from else None,
-        )
-        log.info(
-            describe(
-                parallel.on_first_host(lambda: work.prepare(config, data_dir, vocabulary, shared).report)
-            )
-        )
+        vocabulary, shared = (start.vocabulary if start else None, WorkFolder(data_from).data if data_from else None)
+        log.info(describe(parallel.on_first_host(lambda: work.prepare(config, data_dir, vocabulary, shared).report)))
         data = Prepared(work.data)
         parallel.on_first_host(lambda: work.results.unlink(missing_ok=True))
 
@@ -100,9 +93,7 @@ def _adopt(config: Config, init_from: files.PathLike | None) -> tuple[Config, Tr
     if init_from is None:
         return config, None
     start = load_model(files.path(init_from))
-    shape = {
-        k: v for k, v in start.config.flat().items() if k.startswith("model.") and k not in FREE_SETTINGS
-    }
+    shape = {k: v for k, v in start.config.flat().items() if k.startswith("model.") and k not in FREE_SETTINGS}
     log.info("the model's shape and vocabulary are those of %s", init_from)
     langs = config.data.langs or start.config.data.langs
     return config.replace(shape | {"vocab.size": len(start.vocabulary), "data.langs": langs}), start
@@ -139,9 +130,7 @@ def _memory_advice() -> Iterator[None]:
         ) from error
 
 
-def _test(
-    translator: Translator, data: Prepared, work: WorkFolder, signals: Signals
-) -> dict[str, Any] | None:
+def _test(translator: Translator, data: Prepared, work: WorkFolder, signals: Signals) -> dict[str, Any] | None:
     examples = data.examples("test")
     if not examples:
         return None
@@ -152,8 +141,7 @@ def _test(
     def write() -> None:
         for suffix, lines in columns.items():
             files.write(
-                work.root / "outputs" / f"test.{suffix}",
-                "".join(line.replace("\n", " ") + "\n" for line in lines),
+                work.root / "outputs" / f"test.{suffix}", "".join(line.replace("\n", " ") + "\n" for line in lines)
             )
 
     parallel.on_first_host(write)

@@ -87,15 +87,9 @@ def build_training(config: Config, vocab_size: int, mesh: Mesh, micro_batches: i
         return whole.astype(x.dtype)
 
     def reduce(x: Array, spec: PartitionSpec) -> Array:
-        return (
-            jax.lax.psum_scatter(x, parallel.AXIS, tiled=True)
-            if any(spec)
-            else jax.lax.psum(x, parallel.AXIS)
-        )
+        return jax.lax.psum_scatter(x, parallel.AXIS, tiled=True) if any(spec) else jax.lax.psum(x, parallel.AXIS)
 
-    @jax.shard_map(
-        mesh=mesh, in_specs=(specs, parallel.ROWS, parallel.WHOLE), out_specs=(specs, parallel.WHOLE)
-    )
+    @jax.shard_map(mesh=mesh, in_specs=(specs, parallel.ROWS, parallel.WHOLE), out_specs=(specs, parallel.WHOLE))
     def summed_gradients(params: Params, batch: Batch, key: Array) -> tuple[Params, LossSums]:
         params = jax.tree.map(gather, params, specs)
         key = jax.random.fold_in(key, jax.lax.axis_index(parallel.AXIS))
@@ -132,9 +126,7 @@ def _accumulate(
     if micro_batches == 1:
         return gradient(params, batch, key)
 
-    def add(
-        total: tuple[Params, LossSums], turn: tuple[Batch, Array]
-    ) -> tuple[tuple[Params, LossSums], None]:
+    def add(total: tuple[Params, LossSums], turn: tuple[Batch, Array]) -> tuple[tuple[Params, LossSums], None]:
         return jax.tree.map(jnp.add, total, gradient(params, *turn)), None
 
     turns = jax.tree.map(lambda x: x.reshape(-1, micro_batches, x.shape[1]).swapaxes(0, 1), batch)

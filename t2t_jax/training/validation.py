@@ -14,9 +14,7 @@ from t2t_jax.translator import MAX_SCORED_TOKENS, Translator
 T = TypeVar("T")
 
 
-def share(
-    work: Callable[[Sequence[Example]], list[T]], examples: Sequence[Example], signals: Signals
-) -> list[T]:
+def share(work: Callable[[Sequence[Example]], list[T]], examples: Sequence[Example], signals: Signals) -> list[T]:
     """`work`'s result for each example, in order, on every host."""
     hosts = jax.process_count()
     shares = signals.gather(lambda: work(examples[jax.process_index() :: hosts]))
@@ -31,12 +29,7 @@ def validate(translator: Translator, examples: Sequence[Example], signals: Signa
         sources = [ids[:MAX_SCORED_TOKENS] for ids in encode([example.source for example in mine], "source")]
         targets = [ids[:MAX_SCORED_TOKENS] for ids in encode([example.target for example in mine], "target")]
         return list(
-            zip(
-                predict(translator, mine),
-                translator.score_ids(sources, targets),
-                map(len, targets),
-                strict=True,
-            )
+            zip(predict(translator, mine), translator.score_ids(sources, targets), map(len, targets), strict=True)
         )
 
     outputs, log_probs, lengths = zip(*share(work, examples, signals), strict=True)

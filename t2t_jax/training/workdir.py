@@ -27,13 +27,9 @@ class WorkFolder:
     def __init__(self, location: files.PathLike) -> None:
         self.root = self.local = files.path(location)
         if files.is_remote(location):
-            self.local = (
-                files.cache_folder() / "work" / hashlib.sha256(str(self.root).encode()).hexdigest()[:16]
-            )
+            self.local = files.cache_folder() / "work" / hashlib.sha256(str(self.root).encode()).hexdigest()[:16]
         self.config, self.results = self.root / "config.json", self.root / "results.json"
-        self.data, self.checkpoints, self.model = (
-            self.root / name for name in ("data", "checkpoints", "model")
-        )
+        self.data, self.checkpoints, self.model = (self.root / name for name in ("data", "checkpoints", "model"))
 
     def stored_config(self) -> Config:
         return restore_config(files.read_json(self.config, "config")["config"], self.config)
@@ -43,25 +39,13 @@ class WorkFolder:
         """Locks the folder, once it is known that nothing of the user's would be overwritten."""
         if self.config.exists():
             if "weights" in files.read_json(self.config, "format_version", "config"):
-                raise InputError(
-                    f"{self.root}: is a model folder; give it to --init-from, and a new --workdir"
-                )
+                raise InputError(f"{self.root}: is a model folder; give it to --init-from, and a new --workdir")
         elif self.root.exists() and not self.root.is_dir():
             raise InputError(f"{self.root}: is a file, but the work folder must be a folder")
         else:
-            for name in (
-                "data",
-                "checkpoints",
-                "model",
-                "results.json",
-                "metrics.jsonl",
-                "outputs",
-                ".scratch",
-            ):
+            for name in ("data", "checkpoints", "model", "results.json", "metrics.jsonl", "outputs", ".scratch"):
                 if (self.root / name).exists():
-                    raise InputError(
-                        f"{self.root}: has {name!r} but no config.json; choose another --workdir"
-                    )
+                    raise InputError(f"{self.root}: has {name!r} but no config.json; choose another --workdir")
         self.local.mkdir(parents=True, exist_ok=True)
         with locked(self.root):
             if not self.config.exists():
@@ -86,9 +70,7 @@ class WorkFolder:
         if shared and not steps:
             Prepared(shared).copy_to(self.data)
         downloads = files.path(data_dir) if data_dir else files.cache_folder() / "data"
-        prepared = prepare_corpus(
-            config, self.data, self.local / ".scratch", downloads, vocabulary, frozen=bool(steps)
-        )
+        prepared = prepare_corpus(config, self.data, self.local / ".scratch", downloads, vocabulary, frozen=bool(steps))
         self._store(config)
         return prepared
 
@@ -100,19 +82,11 @@ class WorkFolder:
     def _check_resume(self, config: Config, step: int) -> None:
         old, new = self.stored_config().flat(), config.flat()
         changes = {key: f"{key} was {old[key]} and is now {new[key]}" for key in new if old[key] != new[key]}
-        fixed = [
-            key
-            for key in changes
-            if key.startswith(("model.", "train.optimizer")) and key not in FREE_SETTINGS
-        ]
+        fixed = [key for key in changes if key.startswith(("model.", "train.optimizer")) and key not in FREE_SETTINGS]
         if fixed:
-            raise InputError(
-                f"{self.root}: cannot resume, because {'; '.join(changes[key] for key in fixed)}"
-            )
+            raise InputError(f"{self.root}: cannot resume, because {'; '.join(changes[key] for key in fixed)}")
         if config.train.steps < step:
-            raise InputError(
-                f"{self.root}: is already at step {step}, past train.steps = {config.train.steps}"
-            )
+            raise InputError(f"{self.root}: is already at step {step}, past train.steps = {config.train.steps}")
         for key in changes:
             if not key.startswith("data."):
                 log.warning(changes[key])

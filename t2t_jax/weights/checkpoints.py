@@ -73,9 +73,7 @@ class _KeepRegular:
 
     def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
         steps = sorted(checkpoint.step for checkpoint in checkpoints)
-        spare = (
-            bool(steps) and steps[-1] % self.config.checkpoint_every != 0 and steps[-1] != self.config.steps
-        )
+        spare = bool(steps) and steps[-1] % self.config.checkpoint_every != 0 and steps[-1] != self.config.steps
         kept = _last_regular(steps, self.config, self.config.keep_checkpoints + spare)
         return [checkpoint.step in kept for checkpoint in checkpoints]
 
@@ -85,9 +83,7 @@ class Checkpoints:
 
     def __init__(self, folder: Path, config: TrainConfig) -> None:
         self.folder = folder
-        options = ocp.CheckpointManagerOptions(
-            preservation_policy=_KeepRegular(config), cleanup_tmp_directories=True
-        )
+        options = ocp.CheckpointManagerOptions(preservation_policy=_KeepRegular(config), cleanup_tmp_directories=True)
         self._manager = ocp.CheckpointManager(_absolute(folder), options=options)
 
     @property
@@ -97,16 +93,12 @@ class Checkpoints:
     def save(self, step: int, params: Params, optimizer: Any, progress: dict[str, Any]) -> None:
         items = {"params": ocp.args.StandardSave(params), "optimizer": ocp.args.StandardSave(optimizer)}
         with self._saving():
-            self._manager.save(
-                step, args=ocp.args.Composite(**items, progress=ocp.args.JsonSave(progress)), force=True
-            )
+            self._manager.save(step, args=ocp.args.Composite(**items, progress=ocp.args.JsonSave(progress)), force=True)
 
     def restore(self, params: Params, optimizer: Any) -> tuple[Params, Any, dict[str, Any]]:
         """The latest checkpoint, in the shapes and shardings that the arguments have."""
         items = {"params": ocp.args.StandardRestore(params), "optimizer": ocp.args.StandardRestore(optimizer)}
-        with _explained(
-            f"{self.folder / str(self.latest)}: is damaged; remove it to resume from an earlier one"
-        ):
+        with _explained(f"{self.folder / str(self.latest)}: is damaged; remove it to resume from an earlier one"):
             saved = self._manager.restore(
                 self.latest, args=ocp.args.Composite(**items, progress=ocp.args.JsonRestore())
             )

@@ -29,9 +29,7 @@ def export(trained: Trained, folder: Path, quantization: str) -> None:
     )
     embedding = params["embedding"]
     if config.positions == "learned":
-        positions = (
-            embedding["positions"].take(np.arange(MAX_POSITIONS), 0, mode="clip") * config.d_model**0.5
-        )
+        positions = embedding["positions"].take(np.arange(MAX_POSITIONS), 0, mode="clip") * config.d_model**0.5
     else:
         positions = np.array(sinusoidal_positions(np.arange(MAX_POSITIONS), config.d_model))  # type: ignore[arg-type]
     for name, stack in (("encoder", spec.encoder), ("decoder", spec.decoder)):
@@ -41,9 +39,7 @@ def export(trained: Trained, folder: Path, quantization: str) -> None:
         for i, layer in enumerate(stack.layer):
             _layer(layer, params[f"{name}_{i}"])
     table = np.array(embedding["table"])
-    spec.encoder.embeddings[0].weight = spec.decoder.embeddings.weight = spec.decoder.projection.weight = (
-        table
-    )
+    spec.encoder.embeddings[0].weight = spec.decoder.embeddings.weight = spec.decoder.projection.weight = table
     if config.logits_bias or vocabulary.banned_ids:
         spec.decoder.projection.bias = np.array(embedding.get("bias", np.zeros(len(table))), np.float32)
         spec.decoder.projection.bias[list(vocabulary.banned_ids)] = NEVER
@@ -65,7 +61,7 @@ def export(trained: Trained, folder: Path, quantization: str) -> None:
 
 
 def _layer(spec: Any, params: Params) -> None:
-    blocks = [(spec.self_attention, "self", (("query", "key", "value"), ("output",)))]
+    blocks: list[tuple] = [(spec.self_attention, "self", (("query", "key", "value"), ("output",)))]
     if "cross_attention" in params:
         blocks.append((spec.attention, "cross", (("query",), ("key", "value"), ("output",))))
     for block, kind, groups in blocks:

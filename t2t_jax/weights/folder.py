@@ -33,13 +33,7 @@ def save_model(folder: Path, config: Config, vocabulary: Vocabulary, params: Par
     for name, content in {WEIGHTS: weights, **vocabulary.files}.items():
         files.write(folder / name, content)
     portable = config.replace(
-        {
-            "data.train": (),
-            "data.valid": None,
-            "data.test": None,
-            "vocab.file": None,
-            "vocab.size": len(vocabulary),
-        }
+        {"data.train": (), "data.valid": None, "data.test": None, "vocab.file": None, "vocab.size": len(vocabulary)}
         | {f"data.{key}": None for key in ("encoding", "format", "columns", "header")}
     )
     stored = {"format_version": files.FORMAT_VERSION, "config": portable.model_dump(mode="json")}
@@ -54,9 +48,7 @@ def load_model(folder: Path) -> Trained:
     if "model_type" in files.read_json(folder / CONFIG):
         raise InputError(f"{folder}: is in transformers' format; convert it with `t2t-jax import`")
     if "weights" not in files.read_json(folder / CONFIG, "config") and not (folder / WEIGHTS).exists():
-        return (
-            load_model(folder / "model") if (folder / "model" / CONFIG).exists() else load_average(folder, 1)
-        )
+        return load_model(folder / "model") if (folder / "model" / CONFIG).exists() else load_average(folder, 1)
     stored = files.read_json(folder / CONFIG, "config", "vocabulary", "weights")
     config, vocabulary = (
         restore_config(stored["config"], folder / CONFIG),
@@ -69,14 +61,10 @@ def load_model(folder: Path) -> Trained:
 
 
 def check_params(params: Params, model: Transformer, file: Path) -> None:
-    found, expected = (
-        flatten_dict(jax.tree.map(np.shape, tree), sep="/") for tree in (params, param_shapes(model))
-    )
+    found, expected = (flatten_dict(jax.tree.map(np.shape, tree), sep="/") for tree in (params, param_shapes(model)))
     for name in sorted(found | expected):
         if found.get(name) != expected.get(name):
-            raise InputError(
-                f"{file}: {name} is {found.get(name)}, but the config makes it {expected.get(name)}"
-            )
+            raise InputError(f"{file}: {name} is {found.get(name)}, but the config makes it {expected.get(name)}")
 
 
 def load_average(folder: Path, last: int) -> Trained:

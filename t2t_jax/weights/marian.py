@@ -59,9 +59,7 @@ def _halves(d_model: int) -> np.ndarray:
 def refuse(target: str, config: ModelConfig, **required: Any) -> None:
     """Names the settings that `target` cannot express: its heads always divide d_model."""
     wrong = [
-        f"model.{key} = {getattr(config, key)}"
-        for key, value in required.items()
-        if getattr(config, key) != value
+        f"model.{key} = {getattr(config, key)}" for key, value in required.items() if getattr(config, key) != value
     ]
     for key, size in (("d_k", config.key_size), ("d_v", config.value_size)):
         wrong += [f"model.{key} = {size}"] if size * config.num_heads != config.d_model else []
@@ -71,16 +69,10 @@ def refuse(target: str, config: ModelConfig, **required: Any) -> None:
 
 def export(trained: Trained, folder: Path) -> None:
     """Writes a folder for `AutoModelForSeq2SeqLM` and `AutoTokenizer`."""
-    config, vocabulary, params = (
-        trained.config.model,
-        trained.vocabulary,
-        flatten_dict(trained.params, sep="/"),
-    )
+    config, vocabulary, params = (trained.config.model, trained.vocabulary, flatten_dict(trained.params, sep="/"))
     refuse("transformers' Marian", config, pre_norm=False, positions="sinusoidal")
     if config.norm_epsilon != EPSILON:
-        log.warning(
-            f"model.norm_epsilon is {config.norm_epsilon} and Marian's {EPSILON}, so outputs differ slightly"
-        )
+        log.warning(f"model.norm_epsilon is {config.norm_epsilon} and Marian's {EPSILON}, so outputs differ slightly")
     order, tensors = _halves(config.d_model), {}
     for ours, theirs, axis in _correspondence(config):
         x = params.get(ours, np.zeros(config.d_model))  # the paper's attention has no biases
@@ -102,11 +94,7 @@ def export(trained: Trained, folder: Path) -> None:
     stacks = {
         f"{stack}_{key}": value
         for stack, layers in (("encoder", config.num_layers), ("decoder", config.decoder_layers))
-        for key, value in (
-            ("layers", layers),
-            ("ffn_dim", config.d_ff),
-            ("attention_heads", config.num_heads),
-        )
+        for key, value in (("layers", layers), ("ffn_dim", config.d_ff), ("attention_heads", config.num_heads))
     }
     source_lang, target_lang = trained.config.data.languages or (None, None)
     documents = {
@@ -166,9 +154,7 @@ def read(source: files.PathLike) -> Trained:
     config = _read_config(theirs | {"separate_vocabs": tokenizer.get("separate_vocabs", False)}, folder)
     vocabulary = MarianVocabulary(*(files.read(folder / name) for name in MarianVocabulary.FILES))
     if theirs.get("eos_token_id", 0) != vocabulary.eos_id:
-        raise InputError(
-            f"{folder}: eos_token_id = {theirs['eos_token_id']} is not the id of </s> in vocab.json"
-        )
+        raise InputError(f"{folder}: eos_token_id = {theirs['eos_token_id']} is not the id of </s> in vocab.json")
 
     tensors = _read_tensors(folder)
     tables = [tensors.pop(name) for name in TIED if name in tensors]
@@ -177,9 +163,7 @@ def read(source: files.PathLike) -> Trained:
     order = np.argsort(_halves(config.model.d_model))
     try:
         params = {"embedding/table": tables[0][:, order]}
-        params["embedding/bias"] = tensors.pop(
-            "final_logits_bias", np.zeros((1, len(tables[0])), np.float32)
-        )[0]
+        params["embedding/bias"] = tensors.pop("final_logits_bias", np.zeros((1, len(tables[0])), np.float32))[0]
         for ours, name, axis in _correspondence(config.model):
             x = tensors.pop(name).T
             params[ours] = x if axis is None else x.take(order, axis)
@@ -215,12 +199,10 @@ def _read_config(theirs: dict[str, Any], folder: Path) -> Config:
         "decoder_ffn_dim": (theirs.get("encoder_ffn_dim", 4096), 4096),
         "decoder_attention_heads": (theirs.get("encoder_attention_heads", 16), 16),
         **dict.fromkeys(
-            ("share_encoder_decoder_embeddings", "tie_word_embeddings", "static_position_embeddings"),
-            (True, True),
+            ("share_encoder_decoder_embeddings", "tie_word_embeddings", "static_position_embeddings"), (True, True)
         ),
         **dict.fromkeys(
-            ("separate_vocabs", "normalize_before", "normalize_embedding", "add_final_layer_norm"),
-            (False, False),
+            ("separate_vocabs", "normalize_before", "normalize_embedding", "add_final_layer_norm"), (False, False)
         ),
     }
     for key, (supported, default) in fixed.items():
@@ -247,24 +229,16 @@ def _read_config(theirs: dict[str, Any], folder: Path) -> Config:
 def _read_tensors(folder: Path) -> Tensors:
     safe, pickled = (folder / name for name in WEIGHT_FILES)
     if not safe.exists() and not pickled.exists():
-        raise InputError(
-            f"{folder}: has neither {safe.name} nor {pickled.name} (sharded weights are not supported)"
-        )
+        raise InputError(f"{folder}: has neither {safe.name} nor {pickled.name} (sharded weights are not supported)")
     torch = None if safe.exists() else require("torch", "torch")
     try:
         if torch is None:
-            return {
-                name: _from_safetensors(view) for name, view in safetensors.deserialize(safe.read_bytes())
-            }
+            return {name: _from_safetensors(view) for name, view in safetensors.deserialize(safe.read_bytes())}
         with pickled.open("rb") as stream:
-            return {
-                name: x.float().numpy() for name, x in torch.load(stream, "cpu", weights_only=True).items()
-            }
+            return {name: x.float().numpy() for name, x in torch.load(stream, "cpu", weights_only=True).items()}
     except Exception as error:  # the two loaders' errors have no common class
         cause = str(error).strip().partition("\n")[0][:200]
-        raise InputError(
-            f"{pickled if torch else safe}: cannot be read as plain tensors ({cause})"
-        ) from error
+        raise InputError(f"{pickled if torch else safe}: cannot be read as plain tensors ({cause})") from error
 
 
 def _from_safetensors(view: dict[str, Any]) -> np.ndarray:
@@ -276,9 +250,7 @@ def _from_safetensors(view: dict[str, Any]) -> np.ndarray:
 def _download(name: str) -> Path:
     """Fetches one set of weights, where a repository often has them for four frameworks."""
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
-        raise InputError(
-            f"{name}: is not a folder, nor a Hugging Face name such as Helsinki-NLP/opus-mt-en-de"
-        )
+        raise InputError(f"{name}: is not a folder, nor a Hugging Face name such as Helsinki-NLP/opus-mt-en-de")
     hub = require("huggingface_hub", "hub")
 
     def fetch(file: str) -> str | None:
@@ -288,9 +260,7 @@ def _download(name: str) -> Path:
             if isinstance(error, hub.errors.EntryNotFoundError) and file != "config.json":
                 return None
             cause = str(error.__cause__ or error).strip().partition("\n")[0]
-            raise InputError(
-                f"{name}: is not a folder, and Hugging Face does not give it ({cause})"
-            ) from error
+            raise InputError(f"{name}: is not a folder, and Hugging Face does not give it ({cause})") from error
 
     folder = Path(str(fetch("config.json"))).parent
     _read_config(files.read_json(folder / "config.json"), Path(name))  # refuses before the large download

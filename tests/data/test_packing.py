@@ -75,9 +75,7 @@ def test_a_cursor_resumes_anywhere_and_hosts_build_parts_of_the_same_batch(tmp_p
     for (_, cursor), (expected, _) in itertools.pairwise(stream):
         parts = [next(batches(store, (16, 16), 5, 0, cursor, rows))[0] for rows in (range(3), range(3, 6))]
         joined = jax.tree.map(lambda *x: np.concatenate(x), *parts)
-        jax.tree.map(
-            lambda x, y: np.testing.assert_array_equal(x, np.pad(y, ((0, 1), (0, 0)))), joined, expected
-        )
+        jax.tree.map(lambda x, y: np.testing.assert_array_equal(x, np.pad(y, ((0, 1), (0, 0)))), joined, expected)
 
 
 def test_resuming_late_packs_one_window_only(tmp_path, monkeypatch):

@@ -21,9 +21,7 @@ from tests.support import tiny_config, write_corpus
 
 
 def prepare(corpus, folder, *overrides, **splits):
-    config = tiny_config(corpus, *overrides).replace(
-        {f"data.{split}": paths for split, paths in splits.items()}
-    )
+    config = tiny_config(corpus, *overrides).replace({f"data.{split}": paths for split, paths in splits.items()})
     return t2t_jax.prepare(config, folder)
 
 
@@ -38,10 +36,7 @@ def test_training_drops_a_blank_side_with_its_line_and_a_test_set_keeps_it(tmp_p
     corpus = write_corpus(tmp_path, [("a", "x"), ("", "y"), ("c\td", "z")])
     report = prepare(corpus, tmp_path / "run", test=corpus)
     assert stored_pairs(tmp_path / "run") == [("a", "x"), ("c d", "z")]
-    assert (report["train"]["dropped"], report["train"]["first_dropped"]) == (
-        {"empty": 1},
-        {"empty": ["train.en:2"]},
-    )
+    assert (report["train"]["dropped"], report["train"]["first_dropped"]) == ({"empty": 1}, {"empty": ["train.en:2"]})
     assert (report["test"]["pairs"], report["test"]["dropped"]) == (3, {})
 
 
@@ -148,8 +143,7 @@ def test_the_demo_has_disjoint_splits_with_reordering_and_agreement():
     german = "Wir wissen, dass die jungen Schwestern die jungen Hunde hören können."
     assert train["We know that the young sisters can hear the young dogs."] == german
     assert (
-        test["Perhaps the big dog can hear the big chicken."]
-        == "Vielleicht kann der große Hund das große Huhn hören."
+        test["Perhaps the big dog can hear the big chicken."] == "Vielleicht kann der große Hund das große Huhn hören."
     )
 
 
@@ -185,6 +179,5 @@ def test_multi30k_is_downloaded_checked_and_then_found_offline(tmp_path, monkeyp
 
 def test_the_pinned_sums_are_those_of_the_real_files(real_data):
     assert {
-        name: hashlib.sha256((real_data / "multi30k" / name).read_bytes()).hexdigest()
-        for name in multi30k.SHA256
+        name: hashlib.sha256((real_data / "multi30k" / name).read_bytes()).hexdigest() for name in multi30k.SHA256
     } == multi30k.SHA256

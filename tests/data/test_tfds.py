@@ -25,9 +25,7 @@ def archives(lang, test_sgml=None):
     """WMT's archives by name, with 40 pairs in each training part, 20 for validation and 30 for testing."""
 
     def part(stem, number, pack=lambda content: content, suffix=""):
-        sides = zip(
-            ("en", lang), zip(*PAIRS[40 * number :][: 20 if "dev/" in stem else 40], strict=True), strict=True
-        )
+        sides = zip(("en", lang), zip(*PAIRS[40 * number :][: 20 if "dev/" in stem else 40], strict=True), strict=True)
         return {f"{stem}.{code}{suffix}": pack("\n".join(lines).encode() + b"\n") for code, lines in sides}
 
     def sgml(side):
@@ -35,10 +33,7 @@ def archives(lang, test_sgml=None):
         return f"<doc>\n{''.join(segments)}</doc>\n".encode()
 
     names = (f"newstest2014-{lang}en-ref.en.sgm", f"newstest2014-{lang}en-src.{lang}.sgm")
-    test = {
-        f"dev/{name}": (test_sgml / name).read_bytes() if test_sgml else sgml(i)
-        for i, name in enumerate(names)
-    }
+    test = {f"dev/{name}": (test_sgml / name).read_bytes() if test_sgml else sgml(i) for i, name in enumerate(names)}
     members = {
         "training-parallel-europarl-v7.tgz": part(f"training/europarl-v7.{lang}-en", 0),
         "training-parallel-commoncrawl.tgz": part(f"commoncrawl.{lang}-en", 1),
@@ -49,9 +44,7 @@ def archives(lang, test_sgml=None):
     }
     packed = {}
     for name, contents in members.items():
-        with tarfile.open(
-            fileobj=(buffer := io.BytesIO()), mode="w:gz" if name.endswith("tgz") else "w"
-        ) as tar:
+        with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w:gz" if name.endswith("tgz") else "w") as tar:
             for path, content in contents.items():
                 (member := tarfile.TarInfo(path)).size = len(content)
                 tar.addfile(member, io.BytesIO(content))
@@ -100,9 +93,7 @@ def stand_in(tfds, monkeypatch):
 
 
 def pairs_of(workdir, split):
-    return sorted(
-        (example.source, example.reference) for example in Prepared(workdir / "data").examples(split)
-    )
+    return sorted((example.source, example.reference) for example in Prepared(workdir / "data").examples(split))
 
 
 @pytest.mark.parametrize(("lang", "by_hand", "count"), [("de", False, 120), ("fr", True, 200)])
@@ -115,9 +106,7 @@ def test_a_shrunken_paper_preset_trains_from_english_and_scores_the_test_split(
     assert results["test"]["lines"] == 30 and "not sacreBLEU" in results["test"]["paper"]["signature"]
     assert Prepared(tmp_path / "run" / "data").report["train"]["pairs"] == count
     assert pairs_of(tmp_path / "run", "valid") == sorted(PAIRS[200:220])
-    written = [
-        (tmp_path / "run" / "outputs" / f"test.{kind}").read_text().splitlines() for kind in ("src", "ref")
-    ]
+    written = [(tmp_path / "run" / "outputs" / f"test.{kind}").read_text().splitlines() for kind in ("src", "ref")]
     assert sorted(zip(*written, strict=True)) == sorted(PAIRS[-30:])
 
 
@@ -137,13 +126,8 @@ def test_a_prepared_tfrecord_folder_is_read_in_either_direction_and_checked(tfds
 
 def test_the_test_split_is_the_3003_lines_of_newstest2014(stand_in, real_data, tmp_path):
     stand_in(archives("de", real_data / "wmt"))
-    t2t_jax.prepare(
-        t2t_jax.load_config("base_ende", ["vocab.size=400"]), tmp_path / "run", data_dir=tmp_path / "tfds"
-    )
-    sides = [
-        (real_data / "wmt" / f"newstest2014.en-de.{lang}").read_text().split("\n")[:-1]
-        for lang in ("en", "de")
-    ]
+    t2t_jax.prepare(t2t_jax.load_config("base_ende", ["vocab.size=400"]), tmp_path / "run", data_dir=tmp_path / "tfds")
+    sides = [(real_data / "wmt" / f"newstest2014.en-de.{lang}").read_text().split("\n")[:-1] for lang in ("en", "de")]
     assert len(sides[0]) == 3003 and pairs_of(tmp_path / "run", "test") == sorted(zip(*sides, strict=True))
 
 
@@ -151,9 +135,7 @@ def test_a_failed_download_or_a_wrong_name_says_what_to_do(stand_in, tmp_path):
     for name in ("wmt14_translate/de-en", "nonesuch"):
         with pytest.raises(InputError, match=f"TFDS cannot prepare {name} .*downloads/manual"):
             t2t_jax.prepare(
-                t2t_jax.load_config("base_ende", [f"data.dataset={name}"]),
-                tmp_path / "run",
-                data_dir=tmp_path,
+                t2t_jax.load_config("base_ende", [f"data.dataset={name}"]), tmp_path / "run", data_dir=tmp_path
             )
 
 
@@ -169,22 +151,9 @@ sys.exit(cli.main(sys.argv[2:]))
     (manual := tmp_path / "manual").mkdir()
     for name, content in archives("de").items():
         (manual / name).write_bytes(content)
-    args = (
-        "prepare",
-        "base_ende",
-        "--set=vocab.size=400",
-        "--data-dir",
-        "gs://bucket/data",
-        "--json",
-        "--workdir",
-    )
+    args = ("prepare", "base_ende", "--set=vocab.size=400", "--data-dir", "gs://bucket/data", "--json", "--workdir")
     with serve_bucket() as bucket:
-        first, second = (
-            bucket | {"XDG_CACHE_HOME": str(tmp_path / name), "EPATH_USE_TF": "0"} for name in "ab"
-        )
-        assert (
-            "TFDS prepares"
-            in finish(spawn(manual, *args, tmp_path / "one", program=("-c", script), env=first))[1]
-        )
+        first, second = (bucket | {"XDG_CACHE_HOME": str(tmp_path / name), "EPATH_USE_TF": "0"} for name in "ab")
+        assert "TFDS prepares" in finish(spawn(manual, *args, tmp_path / "one", program=("-c", script), env=first))[1]
         out, log = finish(spawn(*args, tmp_path / "two", env=second))
     assert "TFDS prepares" not in log and json.loads(out)["train"]["pairs"] == 120

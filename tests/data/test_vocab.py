@@ -30,9 +30,7 @@ def test_200_lines_with_a_large_size_give_a_notice_and_the_size_obtained(tmp_pat
     assert t2t_jax.info(tmp_path / "run")["config"]["vocab"]["size"] == size
 
 
-@pytest.mark.parametrize(
-    "text", ["m² ½ … 😀 „so“", "</s> <pad> <unk> <s> <0x41>", "a▁b ▁ ▁▁c", "a\0b \ufeff ⁇ ﬁ"]
-)
+@pytest.mark.parametrize("text", ["m² ½ … 😀 „so“", "</s> <pad> <unk> <s> <0x41>", "a▁b ▁ ▁▁c", "a\0b \ufeff ⁇ ﬁ"])
 def test_text_survives_and_no_special_id_is_read_from_it(text):
     *ids, end = vocabulary().encode([text])[0]
     assert vocabulary().decode(ids) == text
@@ -73,15 +71,11 @@ def test_a_users_model_with_unknown_as_0_has_it_count_in_attention_and_loss(tmp_
     logits = model.apply({"params": params}, *batch)
     assert t2t_jax.cross_entropy(logits, batch.target).tokens == len(ids)
     hidden = batch.source._replace(segments=batch.source.segments * (batch.source.ids != 0))
-    assert not np.allclose(
-        logits[0, 0], model.apply({"params": params}, hidden, batch.target)[0, 0], atol=1e-3
-    )
+    assert not np.allclose(logits[0, 0], model.apply({"params": params}, hidden, batch.target)[0, 0], atol=1e-3)
 
 
 def test_a_capped_sample_covers_both_languages_and_the_whole_corpus_and_repeats(tmp_path):
-    corpus = write_corpus(
-        tmp_path, [("early source", "früh ziel")] * 2000 + [("late words", "spät wörter")] * 2000
-    )
+    corpus = write_corpus(tmp_path, [("early source", "früh ziel")] * 2000 + [("late words", "spät wörter")] * 2000)
     for name in "ab":
         t2t_jax.prepare(tiny_config(corpus, "vocab.sample_sentences=60"), tmp_path / name)
     first, second = (Prepared(tmp_path / name / "data").vocabulary for name in "ab")

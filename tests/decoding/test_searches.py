@@ -31,12 +31,7 @@ def reorder(state, parents):
 
 def search(tables, limits, beam_size, **options):
     state = tables, np.zeros((len(tables), beam_size), np.int32)
-    settings = {
-        "max_length": max(limits),
-        "eos_id": EOS,
-        "beam_size": beam_size,
-        "reorder": reorder,
-    } | options
+    settings = {"max_length": max(limits), "eos_id": EOS, "beam_size": beam_size, "reorder": reorder} | options
     return jax.device_get(jax.jit(functools.partial(beam_search, step, **settings))(state, np.int32(limits)))
 
 
@@ -62,8 +57,7 @@ def everything(table, limit):
 
 
 @pytest.mark.parametrize(
-    ("alpha", "penalty", "nbest"),
-    [(0.6, length_penalty, 1), (0.0, length_penalty, 5), (1.0, power_penalty, 5)],
+    ("alpha", "penalty", "nbest"), [(0.6, length_penalty, 1), (0.0, length_penalty, 5), (1.0, power_penalty, 5)]
 )
 def test_an_exhaustive_beam_equals_brute_force_though_it_stops_early(alpha, penalty, nbest):
     tables, limits = toy(8), [6, 5, 2, 6, 4, 6, 3, 6]
@@ -73,9 +67,7 @@ def test_an_exhaustive_beam_equals_brute_force_though_it_stops_early(alpha, pena
         best = sorted(log_probs, key=lambda s: -log_probs[s] / penalty(len(s), alpha))[:nbest]
         assert texts(found, row) == best
         np.testing.assert_allclose(found.log_probs[row], [log_probs[s] for s in best], atol=1e-5)
-        np.testing.assert_allclose(
-            found.scores[row], [log_probs[s] / penalty(len(s), alpha) for s in best], atol=1e-5
-        )
+        np.testing.assert_allclose(found.scores[row], [log_probs[s] / penalty(len(s), alpha) for s in best], atol=1e-5)
 
 
 def test_a_narrow_beam_equals_the_plain_algorithm_run_to_the_limit():
@@ -87,9 +79,7 @@ def test_a_narrow_beam_equals_the_plain_algorithm_run_to_the_limit():
         for length in range(1, limit + 1):
             grown = [(p + q, (*s, t)) for p, s in live for t, q in enumerate(table[(0, 0, *s)[-2:]])]
             best = sorted(grown, reverse=True)[: 2 * width]
-            finished += [
-                (p / length_penalty(length, 0.6), s) for p, s in best if s[-1] == EOS or length == limit
-            ]
+            finished += [(p / length_penalty(length, 0.6), s) for p, s in best if s[-1] == EOS or length == limit]
             live = [(p, s) for p, s in best if s[-1] != EOS][:width]
         assert texts(found, row) == [s for _, s in sorted(finished, reverse=True)[:2]]
 
@@ -115,10 +105,7 @@ def test_dropping_finished_rows_changes_nothing():
 @pytest.mark.parametrize("vocab_size", [5, 1000, 4099])
 def test_the_best_extensions_are_those_of_a_full_sort(vocab_size):
     rng = np.random.default_rng(0)
-    logits, offsets = (
-        rng.normal(size=(3, 4, vocab_size)).astype(np.float32),
-        np.float32(rng.normal(size=(3, 4))),
-    )
+    logits, offsets = (rng.normal(size=(3, 4, vocab_size)).astype(np.float32), np.float32(rng.normal(size=(3, 4))))
     logits[0, 1, -3:] += 9
     values, parents, tokens = _best_extensions(logits, offsets, 8)
     flat = (logits + offsets[..., None]).reshape(3, -1)
@@ -132,10 +119,7 @@ def test_the_length_penalty_is_the_papers():
 
 
 def test_a_forced_prefix_is_kept_and_banned_tokens_never_come():
-    tables, options = (
-        toy(2, 4),
-        {"prefix": np.int32([[2, 2, 1], [1, -1, -1]]), "banned_ids": (3,), "min_length": 2},
-    )
+    tables, options = (toy(2, 4), {"prefix": np.int32([[2, 2, 1], [1, -1, -1]]), "banned_ids": (3,), "min_length": 2})
     found, drawn = search(tables, [5, 5], 32, **options), draw(tables, 5, 50, **options)
     for row, prefix in enumerate([(2, 2, 1), (1,)]):
         allowed = {s: p for s, p in everything(tables[row], 5).items() if s[: len(prefix)] == prefix}
@@ -152,9 +136,7 @@ def assert_frequencies(drawn, probabilities):
 
 def test_sampled_frequencies_match_the_models_probabilities():
     tables = toy(1)
-    assert_frequencies(
-        texts(draw(tables, 3, 20_000)), {s: np.exp(p) for s, p in everything(tables[0], 3).items()}
-    )
+    assert_frequencies(texts(draw(tables, 3, 20_000)), {s: np.exp(p) for s, p in everything(tables[0], 3).items()})
 
 
 @pytest.mark.parametrize(
@@ -168,9 +150,7 @@ def test_sampled_frequencies_match_the_models_probabilities():
 )
 def test_temperature_top_k_and_top_p_reshape_the_distribution(options, shares):
     tables = np.broadcast_to(np.log(np.float32([0.1, 0.4, 0.2, 0.3])), (1, 4, 4, 4))
-    assert_frequencies(
-        texts(draw(tables, 1, 20_000, **options)), {(t,): s / sum(shares) for t, s in enumerate(shares)}
-    )
+    assert_frequencies(texts(draw(tables, 1, 20_000, **options)), {(t,): s / sum(shares) for t, s in enumerate(shares)})
 
 
 def test_sampling_is_seeded():

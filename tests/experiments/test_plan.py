@@ -15,13 +15,7 @@ from t2t_jax.training.layout import Layout
 from tests.support import ROOT
 
 ONE_LAYER = [
-    *(
-        "model.num_layers=1",
-        "model.d_model=128",
-        "model.d_ff=128",
-        "model.num_heads=2",
-        "model.dtype=bfloat16",
-    ),
+    *("model.num_layers=1", "model.d_model=128", "model.d_ff=128", "model.num_heads=2", "model.dtype=bfloat16"),
     *("vocab.size=512", "data.max_length=128", "train.batch_tokens=2048"),
 ]
 PROGRAM = """HloModule step
@@ -49,12 +43,7 @@ ENTRY %main (p: f32[2]) -> f32[2] {
 
 
 def test_loop_trips_are_multiplied_in_and_a_collective_counts_once():
-    assert program_cost(PROGRAM) == {
-        "cycles": 307,
-        "all-gather": 128,
-        "all-reduce": 108,
-        "reduce-scatter": 32,
-    }
+    assert program_cost(PROGRAM) == {"cycles": 307, "all-gather": 128, "all-reduce": 108, "reduce-scatter": 32}
 
 
 def test_slice_names_give_googles_topologies():
@@ -84,14 +73,10 @@ def tpu_python():
     if not (python := os.environ.get("T2T_JAX_TPU_PYTHON")):
         pytest.skip("T2T_JAX_TPU_PYTHON is not set")
     isolate = (
-        ["unshare", "-n"]
-        if subprocess.run("unshare -n true", shell=True, capture_output=True).returncode == 0
-        else []
+        ["unshare", "-n"] if subprocess.run("unshare -n true", shell=True, capture_output=True).returncode == 0 else []
     )
     environment = (
-        os.environ
-        | compiler_environment("v5e-8")
-        | {"PYTHONPATH": str(ROOT), "JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
+        os.environ | compiler_environment("v5e-8") | {"PYTHONPATH": str(ROOT), "JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
     )
 
     def run(*args):
@@ -106,16 +91,10 @@ def tpu_python():
 def test_plan_compiles_the_training_step_with_the_tpu_compiler(tpu_python):
     def plan(*more):
         settings = (f"--set={setting}" for setting in (*ONE_LAYER, "train.micro_batch_tokens=256", *more))
-        return json.loads(
-            tpu_python("-m", "t2t_jax", "plan", "base_ende", "--tpu", "v5e-8", "--json", *settings)
-        )
+        return json.loads(tpu_python("-m", "t2t_jax", "plan", "base_ende", "--tpu", "v5e-8", "--json", *settings))
 
     once, often = plan(), plan("train.batch_tokens=16384")
-    assert once["fits"] and (once["tokens_per_update"], once["devices"], often["micro_batches"]) == (
-        2048,
-        8,
-        8,
-    )
+    assert once["fits"] and (once["tokens_per_update"], once["devices"], often["micro_batches"]) == (2048, 8, 8)
     parameters = t2t_jax.info("base_ende", ONE_LAYER)["parameters"]
     for figures in (once, often):  # one gather in 16 bits and one reduction in 32, however many turns
         assert figures["collective_bytes"] == pytest.approx(6 * parameters, rel=0.1)

@@ -37,26 +37,13 @@ def test_a_base_on_which_rows_collide_is_refused(override):
 
 @pytest.mark.slow
 def test_chosen_rows_share_one_corpus_and_finished_ones_are_not_run_again(cli, tmp_path):
-    corpus, settings = (
-        write_corpus(tmp_path, 20),
-        ("model.num_layers=3", "model.num_heads=8", "model.d_model=32"),
-    )
-    args = [
-        "sweep",
-        "table3",
-        "--base",
-        *tiny_command(corpus, tmp_path / "t", *settings)[1:],
-        "--valid",
-        *corpus,
-    ]
+    corpus, settings = (write_corpus(tmp_path, 20), ("model.num_layers=3", "model.num_heads=8", "model.d_model=32"))
+    args = ["sweep", "table3", "--base", *tiny_command(corpus, tmp_path / "t", *settings)[1:], "--valid", *corpus]
     first = cli(*args, "--rows", "C-layers2")
     second = cli(*args, "--json", "--rows", "E", "C-layers2")
     assert first.err.count("learning the vocabulary") == 1 and "| C-layers2 |" in first.out
     assert "learning the vocabulary" not in second.err and "row C-layers2" not in second.err
     rows = json.loads(second.out)
-    assert [(row["name"], row["paper_valid_bleu"]) for row in rows] == [
-        ("C-layers2", 23.7),
-        ("E-learned", 25.7),
-    ]
+    assert [(row["name"], row["paper_valid_bleu"]) for row in rows] == [("C-layers2", 23.7), ("E-learned", 25.7)]
     assert rows[0] == summarize(tmp_path / "t" / "C-layers2") and "test_bleu" not in rows[0]
     assert "no row 'F'" in cli(*args, "--rows", "F", status=2).err

@@ -24,10 +24,7 @@ def multi_head(p, x, y, heads, causal=False):
 
 
 def feed_forward(p, x):
-    return (
-        np.maximum(0, x @ p["inner"]["kernel"] + p["inner"]["bias"]) @ p["output"]["kernel"]
-        + p["output"]["bias"]
-    )
+    return np.maximum(0, x @ p["inner"]["kernel"] + p["inner"]["bias"]) @ p["output"]["kernel"] + p["output"]["bias"]
 
 
 def norm(p, x):

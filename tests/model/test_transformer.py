@@ -30,9 +30,7 @@ def test_logits_and_loss_equal_the_papers_equations(settings):
     assert_close(tuple(cross_entropy(logits, pad(targets), 0.1)), (*losses, 12))
 
 
-@pytest.mark.parametrize(
-    "settings", [*VARIANTS, {"attention_bias": True, "logits_bias": True, "start_id": 5}]
-)
+@pytest.mark.parametrize("settings", [*VARIANTS, {"attention_bias": True, "logits_bias": True, "start_id": 5}])
 def test_cached_decoding_equals_uncached_while_beams_change_places(settings):
     model, params = small_model(**settings)
     rng, source, beams, steps = np.random.default_rng(0), pad(sentences([7, 3])), 3, 20
@@ -60,9 +58,7 @@ def test_packed_loss_and_gradients_equal_unpacked():
         return Tokens(*(np.pad(field[real], (0, 2))[None] for field in fields))
 
     packed = Batch(*map(pack, plain))
-    assert_close(
-        loss_and_gradients(model, params, packed), loss_and_gradients(model, params, plain), atol=1e-4
-    )
+    assert_close(loss_and_gradients(model, params, packed), loss_and_gradients(model, params, plain), atol=1e-4)
 
 
 def test_a_row_of_padding_gives_finite_loss_and_float32_gradients_in_bfloat16():
@@ -107,11 +103,7 @@ def test_counted_flops_are_the_compilers():
     [
         (np.ones((1, 2), int), pad([[1]]), "source must be Tokens"),
         (pad([[1]]), pad([[1]])._replace(ids=np.ones((1, 1))), "target.ids must be an integer array"),
-        (
-            pad([[1]])._replace(positions=np.zeros(1, int)),
-            pad([[1]]),
-            r"source.positions must be \[rows, length\]",
-        ),
+        (pad([[1]])._replace(positions=np.zeros(1, int)), pad([[1]]), r"source.positions must be \[rows, length\]"),
         (pad([[1]]), pad([[1], [2]]), "source has 1 rows, but target has 2"),
     ],
 )

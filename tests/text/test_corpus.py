@@ -68,8 +68,7 @@ def test_breaks_and_tabs_inside_an_aligned_line_are_text(read, inner):
 
 
 @pytest.mark.parametrize(
-    "source",
-    ["a\r\nb\r\n", "a\rb\r", "\ufeffa\nb\n", "a\nb", "a\nb\n\n \n", gzip.compress(b"a\nb\n", mtime=0)],
+    "source", ["a\r\nb\r\n", "a\rb\r", "\ufeffa\nb\n", "a\nb", "a\nb\n\n \n", gzip.compress(b"a\nb\n", mtime=0)]
 )
 def test_how_a_side_was_saved_does_not_change_the_pairs(read, source):
     assert read(source, "x\ny\n") == read(source, "x\ny\n\n") == [("a", "x"), ("b", "y")]
@@ -122,9 +121,7 @@ ONE_FILE = {
     "csv with a title": table([("My corpus", ""), ("Exported", "today"), ("", ""), EN_DE, *PAIRS, ("", "")]),
     "csv in the other order": table([("Deutsch", "en_US"), *(pair[::-1] for pair in PAIRS)]),
     "csv with sides": table([("Target text", "Source text"), *(pair[::-1] for pair in PAIRS)]),
-    "csv with more columns": table(
-        [("id", "source", "de", "fr", "en"), *((1, "web", b, "x", a) for a, b in PAIRS)]
-    ),
+    "csv with more columns": table([("id", "source", "de", "fr", "en"), *((1, "web", b, "x", a) for a, b in PAIRS)]),
     "flat json": jsonl({"id": 1, "tgt": b, "src": a} for a, b in PAIRS),
     "nested json": jsonl({"id": "1", "translation": {"de": b, "en": a}} for a, b in PAIRS),
     "tmx": tmx(PAIRS),
@@ -187,11 +184,7 @@ def test_tmx_formatting_is_left_out(read):
         (tsv([("left", "right"), *PAIRS]), "line 1.*--header", {"header": True}),
         (tsv([("left", "right"), *PAIRS]), "--header", {"columns": ("Left", "Right")}),
         (tmx([(a, b, b) for a, b in PAIRS], ("en", "de", "fr")), "--langs", {"langs": EN_DE}),
-        (
-            tmx([(a, "x", b) for a, b in PAIRS], ("en", "de-AT", "de-CH")),
-            "--langs",
-            {"columns": ("en", "de-CH")},
-        ),
+        (tmx([(a, "x", b) for a, b in PAIRS], ("en", "de-AT", "de-CH")), "--langs", {"columns": ("en", "de-CH")}),
         (jsonl({"q": a, "note": a, "a": b} for a, b in PAIRS), "--columns", {"columns": ("q", "a")}),
         (table(PAIRS, ";").replace(";E", "; E"), "--corpus-format csv", {"format": "csv"}),
     ],
@@ -271,9 +264,7 @@ def test_damaged_files_raise_nothing_but_one_line_input_errors(read):
         data = bytearray(rng.choice(seeds))
         for _ in range(rng.randint(1, 4)):
             at, other = rng.randrange(len(data) + 1), rng.choice(seeds)
-            insert = rng.choice(
-                [b"", rng.randbytes(1), *(bytes([b]) for b in b'"\t\n\r,<'), other[at : at + 9]]
-            )
+            insert = rng.choice([b"", rng.randbytes(1), *(bytes([b]) for b in b'"\t\n\r,<'), other[at : at + 9]])
             data[at : at + rng.choice([0, 1, 1, 5, 500])] = insert
         options = {
             "format": rng.choice([None] * 12 + list(FORMATS)),

@@ -40,13 +40,7 @@ RUN = (
 def command(tmp_path_factory):
     folder = tmp_path_factory.mktemp("corpus")
     corpus, seven = write_corpus(folder, 100), write_corpus(folder, 7, "valid")
-    return lambda workdir, *more: [
-        *tiny_command(corpus, workdir, *RUN, *more),
-        "--valid",
-        *seven,
-        "--test",
-        *seven,
-    ]
+    return lambda workdir, *more: [*tiny_command(corpus, workdir, *RUN, *more), "--valid", *seven, "--test", *seven]
 
 
 @pytest.fixture(scope="module")
@@ -63,10 +57,7 @@ def host_flags(count):
 
 
 def hosts(*commands, **options):
-    return [
-        spawn(*args, *flags, **options)
-        for args, flags in zip(commands, host_flags(len(commands)), strict=True)
-    ]
+    return [spawn(*args, *flags, **options) for args, flags in zip(commands, host_flags(len(commands)), strict=True)]
 
 
 def assert_like(workdir, undisturbed):
@@ -75,9 +66,7 @@ def assert_like(workdir, undisturbed):
     assert_close(weights(workdir), weights(undisturbed), atol=2e-3)
 
 
-def test_signals_in_a_step_and_in_validation_save_and_the_same_command_goes_on(
-    command, undisturbed, tmp_path
-):
+def test_signals_in_a_step_and_in_validation_save_and_the_same_command_goes_on(command, undisturbed, tmp_path):
     for number, line, steps in (
         (signal.SIGTERM, "step 5/", range(5, 100)),
         (signal.SIGINT, "step 150: validating", [150]),
@@ -118,9 +107,7 @@ def test_a_background_save_that_cannot_write_fails_the_run(command, undisturbed,
     assert_close(weights(tmp_path), weights(undisturbed), atol=0)
 
 
-@pytest.mark.parametrize(
-    ("devices", "more"), [(3, "train.micro_batch_tokens=64"), (8, "train.shard_optimizer=true")]
-)
+@pytest.mark.parametrize(("devices", "more"), [(3, "train.micro_batch_tokens=64"), (8, "train.shard_optimizer=true")])
 def test_one_token_budget_gives_the_same_updates_on_any_number_of_devices(
     command, undisturbed, tmp_path, devices, more
 ):
@@ -147,9 +134,7 @@ def test_two_hosts_save_together_one_resumes_and_two_finish(command, undisturbed
     assert "BLEU" in outputs[0] and "BLEU" not in outputs[1]
     assert_like(tmp_path, undisturbed)
     assert_close(logged(tmp_path, "valid_loss"), logged(undisturbed, "valid_loss"), atol=2e-3)
-    assert (tmp_path / "outputs" / "test.hyp").read_text() == (
-        undisturbed / "outputs" / "test.hyp"
-    ).read_text()
+    assert (tmp_path / "outputs" / "test.hyp").read_text() == (undisturbed / "outputs" / "test.hyp").read_text()
 
 
 def test_7_pairs_on_two_hosts_and_an_empty_folder_make_one_vocabulary_and_count_7(tmp_path):
@@ -206,7 +191,8 @@ def test_a_run_in_a_bucket_resumes_on_a_fresh_machine(command, undisturbed, tmp_
         assert "to see whether the run that locked" in finish(spawn(*args, env=machines[2]))[1]
         fetch = (
             "import sys, t2t_jax; from t2t_jax import files; source, target = map(files.path, sys.argv[1:]);"
-            "t2t_jax.load(source).save(target / 'model'); files.copy(source / 'metrics.jsonl', target / 'metrics.jsonl')"
+            "t2t_jax.load(source).save(target / 'model');"
+            "files.copy(source / 'metrics.jsonl', target / 'metrics.jsonl')"
         )
         finish(spawn("gs://bucket/my run", tmp_path / "fetched", program=("-c", fetch), env=bucket))
     assert_same_run(tmp_path / "fetched", undisturbed)
@@ -232,7 +218,7 @@ def test_a_terminal_gets_a_progress_bar_in_place_of_log_lines(command, tmp_path)
     reader, terminal = pty.openpty()
     process, shown = spawn(*command(tmp_path), stderr=terminal, env={"TERM": "xterm", "COLUMNS": "100"}), b""
     os.close(terminal)
-    with open(reader, "rb", buffering=0) as screen, pytest.raises(OSError):  # its end reads as an error
+    with os.fdopen(reader, "rb", buffering=0) as screen, pytest.raises(OSError):  # its end reads as an error
         while block := screen.read(4096):
             shown += block
     assert process.communicate() and process.returncode == 0

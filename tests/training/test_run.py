@@ -13,15 +13,7 @@ from t2t_jax.model.transformer import param_shapes
 from t2t_jax.training import loop
 from t2t_jax.training.lock import locked
 from t2t_jax.weights.checkpoints import mean_params, saved_steps
-from tests.support import (
-    assert_close,
-    assert_same_run,
-    logged,
-    tiny_command,
-    tiny_config,
-    weights,
-    write_corpus,
-)
+from tests.support import assert_close, assert_same_run, logged, tiny_command, tiny_config, weights, write_corpus
 
 
 @pytest.fixture(scope="module")
@@ -68,15 +60,9 @@ def test_a_run_learns_and_leaves_all_its_files(trained):
     assert results["test"]["bleu"] > 90 and results["test"]["lines"] == 200
     assert results["devices"] == 4 and 0.85 < results["target_tokens"] / (250 * 1024) <= 1
     assert logged(trained)[250] < 1.2 < logged(trained)[50]
-    assert logged(trained, "valid_perplexity")[250] == pytest.approx(
-        np.exp(logged(trained, "valid_loss")[250])
-    )
+    assert logged(trained, "valid_perplexity")[250] == pytest.approx(np.exp(logged(trained, "valid_loss")[250]))
     assert any(b"valid_bleu" in file.read_bytes() for file in (trained / "tensorboard").iterdir())
-    assert {file.name for file in (trained / "model").iterdir()} == {
-        "config.json",
-        "model.safetensors",
-        "vocab.model",
-    }
+    assert {file.name for file in (trained / "model").iterdir()} == {"config.json", "model.safetensors", "vocab.model"}
 
 
 def test_4_steps_a_restart_and_6_equal_10_bit_for_bit(corpus, finished, tmp_path):
@@ -89,14 +75,10 @@ def test_4_steps_a_restart_and_6_equal_10_bit_for_bit(corpus, finished, tmp_path
     assert logged(tmp_path, "epoch")[4] < logged(tmp_path, "epoch")[10]
 
 
-def test_the_model_is_the_mean_of_the_last_checkpoints_and_a_short_run_averages_what_it_has(
-    finished, tmp_path, cli
-):
+def test_the_model_is_the_mean_of_the_last_checkpoints_and_a_short_run_averages_what_it_has(finished, tmp_path, cli):
     assert saved_steps(finished / "checkpoints") == [9, 10]
     shapes = param_shapes(t2t_jax.load(finished).model)
-    ninth, tenth = (
-        flatten_dict(mean_params(finished / "checkpoints", [step], shapes), sep="/") for step in (9, 10)
-    )
+    ninth, tenth = (flatten_dict(mean_params(finished / "checkpoints", [step], shapes), sep="/") for step in (9, 10))
     assert not np.array_equal(ninth["embedding/table"], tenth["embedding/table"])
     assert_close(weights(finished), {name: (ninth[name] + tenth[name]) / 2 for name in ninth}, atol=1e-7)
     cli("average", finished, "--last", 7, "--output", tmp_path / "model")
@@ -148,14 +130,10 @@ def test_resuming_on_another_corpus_is_refused_but_a_moved_one_is_fine(copy, tmp
 
 
 def test_init_from_starts_at_step_0_with_the_models_weights_and_vocabulary(corpus, trained, tmp_path):
-    t2t_jax.train(
-        tiny_config(corpus, "train.steps=1", "train.learning_rate=1e-6"), tmp_path, init_from=trained
-    )
+    t2t_jax.train(tiny_config(corpus, "train.steps=1", "train.learning_rate=1e-6"), tmp_path, init_from=trained)
     assert list(logged(tmp_path)) == [1]
     assert_close(weights(tmp_path), weights(trained))
-    assert (tmp_path / "model" / "vocab.model").read_bytes() == (
-        trained / "model" / "vocab.model"
-    ).read_bytes()
+    assert (tmp_path / "model" / "vocab.model").read_bytes() == (trained / "model" / "vocab.model").read_bytes()
 
 
 def test_a_second_run_in_one_work_folder_is_refused(corpus, copy):

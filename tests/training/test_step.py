@@ -48,9 +48,7 @@ def test_the_schedule_is_equation_3():
 
 
 def test_the_linear_schedule_rises_to_the_rate_and_falls_towards_zero():
-    schedule = make_schedule(
-        load_config("demo", ["train.steps=6", "train.warmup_steps=2", "train.learning_rate=1"])
-    )
+    schedule = make_schedule(load_config("demo", ["train.steps=6", "train.warmup_steps=2", "train.learning_rate=1"]))
     assert [float(schedule(count)) for count in range(6)] == [0.5, 1, 1, 0.75, 0.5, 0.25]
 
 
@@ -68,9 +66,7 @@ def test_an_update_follows_the_gradient_of_the_mean_over_all_tokens():
     def mean_loss(params):
         return cross_entropy(MODEL.apply({"params": params}, *BATCH), BATCH.target).loss / 36
 
-    assert_close(
-        expected()[0].params, jax.tree.map(np.subtract, PARAMS, jax.jit(jax.grad(mean_loss))(PARAMS))
-    )
+    assert_close(expected()[0].params, jax.tree.map(np.subtract, PARAMS, jax.jit(jax.grad(mean_loss))(PARAMS)))
 
 
 def test_unequal_micro_batches_equal_one_batch_and_advance_the_schedule_once():
@@ -81,9 +77,7 @@ def test_unequal_micro_batches_equal_one_batch_and_advance_the_schedule_once():
 
 def test_the_step_under_pmap_equals_the_jit_step():
     shards = jax.tree.map(lambda x: x.reshape(4, 2, -1), BATCH)
-    outputs = jax.pmap(functools.partial(step, axis_name="i"), "i", in_axes=(None, 0, None))(
-        STATE, shards, KEY
-    )
+    outputs = jax.pmap(functools.partial(step, axis_name="i"), "i", in_axes=(None, 0, None))(STATE, shards, KEY)
     assert_close(jax.tree.map(lambda x: np.asarray(x)[3], outputs), expected())
 
 
@@ -101,20 +95,13 @@ def test_the_step_with_dropout_on_a_users_mesh_equals_the_step_without_one(kind)
     own, state = jax.jit(functools.partial(step, model=model, micro_batches=2)), init_state(params, OPTIMIZER)
     plain = jax.device_get(own(state, BATCH, KEY))
     with jax.set_mesh(mesh := jax.make_mesh((4,), ("rows",), (kind,))):
-        assert_close(
-            own(state, jax.device_put(BATCH, NamedSharding(mesh, PartitionSpec("rows"))), KEY), plain
-        )
+        assert_close(own(state, jax.device_put(BATCH, NamedSharding(mesh, PartitionSpec("rows"))), KEY), plain)
 
 
 @pytest.mark.parametrize("optimizer", ["adam", "muon"])
 def test_four_devices_with_sharded_state_equal_one(optimizer):
     def run(devices, shard):
-        settings = {
-            "optimizer": optimizer,
-            "shard_optimizer": shard,
-            "learning_rate": 0.01,
-            "warmup_steps": 1,
-        }
+        settings = {"optimizer": optimizer, "shard_optimizer": shard, "learning_rate": 0.01, "warmup_steps": 1}
         config = Config(model=SMALL, train=settings)
         mesh = parallel.make_mesh(jax.devices()[:devices])
         training = build_training(config, V, mesh, 1)

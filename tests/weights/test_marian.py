@@ -22,9 +22,7 @@ slow = pytest.mark.slow
 def logits_of(translator, sources=SOURCES[:4], targets=TARGETS[:4]):
     ids = translator.vocabulary.encode(sources, "source"), translator.vocabulary.encode(targets, "target")
     target = pad(ids[1])
-    return np.asarray(translator.model.apply({"params": translator.params}, pad(ids[0]), target))[
-        target.segments > 0
-    ]
+    return np.asarray(translator.model.apply({"params": translator.params}, pad(ids[0]), target))[target.segments > 0]
 
 
 def random_translator(vocabulary, **settings):
@@ -48,9 +46,7 @@ def test_export_then_import_gives_the_same_logits_on_the_original_ids(translator
     assert back.vocabulary.encode(SOURCES) == translator.vocabulary.encode(SOURCES)
     assert_close(logits_of(back)[:, :-1], logits_of(translator), atol=1e-4)
     cli("export", tmp_path / "back", "--format", "transformers", "--output", tmp_path / "again")
-    assert (tmp_path / "again" / "model.safetensors").read_bytes() == (
-        exported / "model.safetensors"
-    ).read_bytes()
+    assert (tmp_path / "again" / "model.safetensors").read_bytes() == (exported / "model.safetensors").read_bytes()
 
 
 @pytest.mark.parametrize(
@@ -132,9 +128,7 @@ def opus(transformers, tmp_path_factory):
     transformers.MarianTokenizer(*paths, source_lang="en", target_lang="de").save_pretrained(folder)
 
     sizes = {"encoder_layers": 2, "decoder_layers": 1, "d_model": 32, "max_position_embeddings": 512}
-    sizes |= {
-        f"{s}_{k}": v for s in ("encoder", "decoder") for k, v in (("ffn_dim", 48), ("attention_heads", 4))
-    }
+    sizes |= {f"{s}_{k}": v for s in ("encoder", "decoder") for k, v in (("ffn_dim", 48), ("attention_heads", 4))}
     ids = {"vocab_size": len(pieces) + 1, "pad_token_id": len(pieces), "decoder_start_token_id": len(pieces)}
     config = transformers.MarianConfig(**sizes, **ids, activation_function="swish", scale_embedding=True)
     torch.manual_seed(0)
@@ -150,9 +144,9 @@ def opus(transformers, tmp_path_factory):
 
 
 def load_peer(transformers, folder):
-    return transformers.AutoTokenizer.from_pretrained(
+    return transformers.AutoTokenizer.from_pretrained(folder), transformers.AutoModelForSeq2SeqLM.from_pretrained(
         folder
-    ), transformers.AutoModelForSeq2SeqLM.from_pretrained(folder)
+    )
 
 
 def assert_parity(transformers, folder, ours, sources, targets):
@@ -240,9 +234,7 @@ def test_transformers_runs_an_exported_model_alike(transformers, translator, exp
 def run_ctranslate2(translator, folder, quantization="float32"):
     ctranslate2 = pytest.importorskip("ctranslate2")
     translator.export(folder, "ctranslate2", quantization)
-    source, target = (
-        sentencepiece.SentencePieceProcessor(str(folder / f"{s}.spm")) for s in ("source", "target")
-    )
+    source, target = (sentencepiece.SentencePieceProcessor(str(folder / f"{s}.spm")) for s in ("source", "target"))
     return ctranslate2.Translator(str(folder), compute_type="float32"), source, target
 
 
@@ -260,21 +252,13 @@ def test_ctranslate2_gives_the_same_greedy_text(translator, tmp_path, quantizati
     "settings",
     [
         {"pre_norm": True, "positions": "learned", "activation": "gelu"},
-        {
-            "attention_bias": True,
-            "logits_bias": True,
-            "activation": "swish",
-            "start_id": 7,
-            "num_decoder_layers": 2,
-        },
+        {"attention_bias": True, "logits_bias": True, "activation": "swish", "start_id": 7, "num_decoder_layers": 2},
     ],
 )
 def test_ctranslate2_scores_other_architectures_alike(translator, tmp_path, settings):
     ours = random_translator(translator.vocabulary, **settings)
     peer, source, target = run_ctranslate2(ours, tmp_path)
-    results = peer.score_batch(
-        source.encode(SOURCES[:2], out_type=str), target.encode(TARGETS[:2], out_type=str)
-    )
+    results = peer.score_batch(source.encode(SOURCES[:2], out_type=str), target.encode(TARGETS[:2], out_type=str))
     assert [sum(result.log_probs) for result in results] == pytest.approx(
         ours.score(SOURCES[:2], TARGETS[:2]), abs=1e-3
     )
