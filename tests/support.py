@@ -83,7 +83,7 @@ def finish(process, status=0):
     finally:
         process.kill()
     assert process.returncode == status, err
-    assert "Traceback" not in err
+    assert "Traceback" not in err, err
     return out, err
 
 

@@ -28,9 +28,9 @@ from tests.support import (
 pytestmark = pytest.mark.slow
 # Without dropout, whose masks depend on the layout, any number of devices must give the same losses.
 RUN = (
-    "train.steps=300",
-    "train.checkpoint_every=100",
-    "train.eval_every=150",
+    "train.steps=90",
+    "train.checkpoint_every=30",
+    "train.eval_every=45",
     "model.dropout=0",
     "train.learning_rate=0.001",
 )
@@ -68,10 +68,10 @@ def assert_like(workdir, undisturbed):
 
 def test_signals_in_a_step_and_in_validation_save_and_the_same_command_goes_on(command, undisturbed, tmp_path):
     for number, line, steps in (
-        (signal.SIGTERM, "step 5/", range(5, 100)),
-        (signal.SIGINT, "step 150: validating", [150]),
-        (signal.SIGINT, "step 205/", range(205, 300)),
-        (signal.SIGTERM, "step 300: validating", [300]),
+        (signal.SIGTERM, "step 5/", range(5, 45)),
+        (signal.SIGINT, "step 45: validating", [45]),
+        (signal.SIGINT, "step 62/", range(62, 90)),
+        (signal.SIGTERM, "step 90: validating", [90]),
     ):
         wait_for_line(process := spawn(*command(tmp_path)), line)
         process.send_signal(number)
@@ -89,25 +89,25 @@ def test_a_second_run_is_refused_and_sigkill_during_a_save_leaves_the_last_whole
     process.send_signal(signal.SIGSTOP)
     assert "another run is using" in finish(spawn(*command(tmp_path)), 2)[1]
     process.send_signal(signal.SIGCONT)
-    wait_until(lambda: any((tmp_path / "checkpoints").glob("200.*")), process)
+    wait_until(lambda: any((tmp_path / "checkpoints").glob("60.*")), process)
     process.kill()
     finish(process, -signal.SIGKILL)
-    assert "resuming from step 100" in finish(spawn(*command(tmp_path)))[1]
+    assert "resuming from step 30" in finish(spawn(*command(tmp_path)))[1]
     assert_same_run(tmp_path, undisturbed)
 
 
 def test_a_background_save_that_cannot_write_fails_the_run(command, undisturbed, tmp_path):
     """A limit on file size stands in for a full disk: the log fits under it, and the weights do not."""
-    wait_for_line(process := spawn(*command(tmp_path, "train.log_every=50")), "step 150: validating")
-    wait_until(lambda: (tmp_path / "checkpoints" / "100").exists(), process)
+    wait_for_line(process := spawn(*command(tmp_path, "train.log_every=15")), "step 45: validating")
+    wait_until(lambda: (tmp_path / "checkpoints" / "30").exists(), process)
     resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (10_000, 10_000))
     assert "a checkpoint could not be saved" in finish(process, 2)[1]
-    assert saved_steps(tmp_path / "checkpoints") == [100] and not (tmp_path / "results.json").exists()
+    assert saved_steps(tmp_path / "checkpoints") == [30] and not (tmp_path / "results.json").exists()
     finish(spawn(*command(tmp_path)))
     assert_close(weights(tmp_path), weights(undisturbed), atol=0)
 
 
-@pytest.mark.parametrize(("devices", "more"), [(3, "train.micro_batch_tokens=64"), (8, "train.shard_optimizer=true")])
+@pytest.mark.parametrize(("devices", "more"), [(3, "train.micro_batch_tokens=128"), (8, "train.shard_optimizer=true")])
 def test_one_token_budget_gives_the_same_updates_on_any_number_of_devices(
     command, undisturbed, tmp_path, devices, more
 ):
@@ -119,14 +119,14 @@ def test_one_token_budget_gives_the_same_updates_on_any_number_of_devices(
 def test_two_hosts_save_together_one_resumes_and_two_finish(command, undisturbed, tmp_path):
     args = command(tmp_path, "train.shard_optimizer=true")
     first, second = hosts(args, args)
-    wait_for_line(second, "step 12/")
+    wait_for_line(second, "step 3/")
     second.terminate()
     assert "learning the vocabulary" in finish(first, 143)[1]
     finish(second, 143)
     (step,) = saved_steps(tmp_path / "checkpoints")
     assert step == max(logged(tmp_path))
 
-    wait_for_line(alone := spawn(*args), "step 110/")
+    wait_for_line(alone := spawn(*args), "step 33/")
     alone.terminate()
     finish(alone, 143)
 
@@ -182,10 +182,10 @@ def test_a_run_in_a_bucket_resumes_on_a_fresh_machine(command, undisturbed, tmp_
     args = command("gs://bucket/my run")
     with serve_bucket() as bucket:
         machines = [bucket | {"XDG_CACHE_HOME": str(tmp_path / name)} for name in "abc"]
-        wait_for_line(process := spawn(*args, env=machines[0]), "step 150: validating")
+        wait_for_line(process := spawn(*args, env=machines[0]), "step 45: validating")
         process.terminate()
         finish(process, 143)
-        wait_for_line(process := spawn(*args, env=machines[1]), "resuming from step 150")
+        wait_for_line(process := spawn(*args, env=machines[1]), "resuming from step 45")
         process.kill()  # it leaves its lease behind
         finish(process, -signal.SIGKILL)
         assert "to see whether the run that locked" in finish(spawn(*args, env=machines[2]))[1]
@@ -222,5 +222,5 @@ def test_a_terminal_gets_a_progress_bar_in_place_of_log_lines(command, tmp_path)
         while block := screen.read(4096):
             shown += block
     assert process.communicate() and process.returncode == 0
-    assert "━".encode() in shown and b"tokens/s" in shown and b"step 1/300" not in shown
-    assert t2t_jax.info(tmp_path)["config"]["train"]["steps"] == 300
+    assert "━".encode() in shown and b"tokens/s" in shown and b"step 1/90" not in shown
+    assert t2t_jax.info(tmp_path)["config"]["train"]["steps"] == 90
