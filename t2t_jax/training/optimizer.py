@@ -48,5 +48,8 @@ def make_optimizer(config: Config) -> optax.GradientTransformation:
         return jax.tree.map_with_path(lambda path, _: "muon" if path[-1].key == "kernel" else "adam", params)
 
     # consistent_rms gives Muon's updates the size of Adam's, so that one rate serves both.
-    muon = optax.contrib.muon(schedule, weight_decay=train.weight_decay, consistent_rms=0.2)
+    # With "aol" preconditioning, three Newton-Schulz steps train as well as the usual five.
+    muon = optax.contrib.muon(
+        schedule, ns_steps=3, preconditioning="aol", weight_decay=train.weight_decay, consistent_rms=0.2
+    )
     return optax.partition({"muon": muon, "adam": adam}, labels)
