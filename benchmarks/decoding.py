@@ -49,15 +49,17 @@ def _text_round(model: str, translate: Translate) -> Round:
     return lambda: {"tokens": data.report["test"]["target"]["tokens"], "bleu": bleu(tuple(translate(sources)))}
 
 
-def _ctranslate2(translator: product.Translator) -> tuple[Any, str]:
+def _ctranslate2(translator: product.Translator, many_batches: bool = False) -> tuple[Any, str]:
+    """With many batches it is fastest when each core takes one, and otherwise when all share the one."""
     import ctranslate2 as peer
 
     translator.export(folder := tempfile.mkdtemp(), "ctranslate2")
-    return peer.Translator(folder, "auto", compute_type="float32", intra_threads=os.cpu_count()), folder
+    inter, intra = (os.cpu_count(), 1) if many_batches else (1, os.cpu_count())
+    return peer.Translator(folder, "auto", compute_type="float32", inter_threads=inter, intra_threads=intra), folder
 
 
 def ctranslate2_text(translator: product.Translator, beam_size: int) -> Translate:
-    peer, folder = _ctranslate2(translator)
+    peer, folder = _ctranslate2(translator, many_batches=True)
     spm = sentencepiece.SentencePieceProcessor(f"{folder}/source.spm")
     options = {"beam_size": beam_size, "max_batch_size": 64, "length_penalty": translator.config.decode.alpha}
     return lambda lines: spm.decode(

@@ -1,7 +1,9 @@
 """Runs the model on sentences of token ids: sorted into a few shapes, spread over devices, and back in order."""
 
+import concurrent.futures
 import dataclasses
 import functools
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -23,6 +25,7 @@ from t2t_jax.model.transformer import Cache, Params, Transformer
 
 Ids = Sequence[int]
 BATCH_TOKENS = 8192  # source tokens times hypotheses, on each device
+CPU_BATCHES = 4  # the most that run at once, each with a cache of its own
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,17 +62,22 @@ class Search:
 
 
 def bucket(length: int) -> int:
-    """16, 32, 64, ..."""
-    return max(16, 1 << (length - 1).bit_length())
+    """16, 24, 32, 64, 128, ..."""
+    return 24 if 16 < length <= 24 else max(16, 1 << (length - 1).bit_length())
 
 
-def _batches(lengths: Sequence[int], width: int, devices: int) -> Iterator[tuple[list[int], int, int]]:
+def _on_cpu(mesh: Mesh) -> bool:
+    return mesh.devices[0].platform == "cpu"
+
+
+def _batches(lengths: Sequence[int], width: int, mesh: Mesh) -> Iterator[tuple[list[int], int, int]]:
     """Yields (indices, rows, padded length), longest first. Each length has two row counts: full, and one."""
     order = sorted(range(len(lengths)), key=lambda i: -lengths[i])
+    most = 1 if len(order) <= 2 * mesh.size else 32 if _on_cpu(mesh) else 128
     start = 0
     while start < len(order):
         length = bucket(lengths[order[start]])
-        rows = devices * (1 if len(order) <= 2 * devices else min(64, max(1, BATCH_TOKENS // (length * width))))
+        rows = mesh.size * min(most, max(1, BATCH_TOKENS // (length * width)))
         yield order[start : start + rows], rows, length
         start += rows
 
@@ -78,16 +86,20 @@ def _run(
     lengths: Sequence[int], width: int, mesh: Mesh, launch: Callable[[Callable[..., list], int], Any]
 ) -> list[Any]:
     """Calls `launch(pick, length)` for each batch, where `pick(values, filler)` gives the batch's rows."""
-    launched = []
-    for indices, rows, length in _batches(lengths, width, mesh.size):
+    batches = list(_batches(lengths, width, mesh))
 
-        def pick(values: Sequence, filler: Any, indices: list[int] = indices, rows: int = rows) -> list:
-            return [values[i] for i in indices] + [filler] * (rows - len(indices))
+    def start(batch: tuple[list[int], int, int]) -> Any:
+        indices, rows, length = batch
+        return launch(lambda values, filler: [values[i] for i in indices] + [filler] * (rows - len(indices)), length)
 
-        launched.append((indices, launch(pick, length)))
+    if _on_cpu(mesh) and len(batches) > 1:  # a step's operations are too small to keep several cores busy
+        with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, CPU_BATCHES)) as pool:
+            outputs = list(pool.map(lambda batch: jax.device_get(start(batch)), batches))
+    else:
+        outputs = jax.device_get(list(map(start, batches)))
     results: list[Any] = [None] * len(lengths)
-    for indices, output in launched:
-        leaves, structure = jax.tree.flatten(jax.device_get(output))
+    for (indices, _, _), output in zip(batches, outputs, strict=True):
+        leaves, structure = jax.tree.flatten(output)
         for row, index in enumerate(indices):
             results[index] = jax.tree.unflatten(structure, [leaf[row] for leaf in leaves])
     return results
@@ -147,10 +159,12 @@ def compiled_search(
     search: Search, mesh: Mesh, params: Params, source: Tokens, numbers: Array, prefix: Array | None
 ) -> Hypotheses:
     """Each device searches its own rows, and stops when they are done."""
-    return _on_each_device(functools.partial(_search, search), mesh, params, source, numbers, prefix)
+    return _on_each_device(functools.partial(_search, search, _on_cpu(mesh)), mesh, params, source, numbers, prefix)
 
 
-def _search(search: Search, params: Params, source: Tokens, numbers: Array, prefix: Array | None) -> Hypotheses:
+def _search(
+    search: Search, on_cpu: bool, params: Params, source: Tokens, numbers: Array, prefix: Array | None
+) -> Hypotheses:
     model, decode = search.model.bind({"params": params}), search.decode
     rows, max_length = source.ids.shape[0], source.ids.shape[1] + decode.max_extra_length
     lengths = source.segments.sum(axis=1)
@@ -158,7 +172,10 @@ def _search(search: Search, params: Params, source: Tokens, numbers: Array, pref
     if prefix is not None:
         limits, max_length = limits + (prefix >= 0).sum(axis=1), max_length + prefix.shape[1]
     step: StepFn = functools.partial(search.model.apply, {"params": params}, method="step")  # type: ignore[assignment]
-    state: Any = model.start(source, max_length, search.width)
+    # A CPU gains from leaving out finished rows, and from a cache that starts as long as most output is.
+    sizes = [size for size in (rows // 2, rows // 8) if size > 1] if on_cpu and not search.sampling else []
+    room = min(max_length, source.ids.shape[1] + 8) if sizes and not search.tree_kinds else max_length
+    state: Any = model.start(source, room, search.width)
     reorder: Callable[[Any, Array], Any] = Cache.reorder
     banned_ids = search.banned_ids
     if search.tree_kinds:
@@ -180,7 +197,8 @@ def _search(search: Search, params: Params, source: Tokens, numbers: Array, pref
         nbest=search.nbest,
         penalty=length_penalty if decode.length_penalty == "paper" else power_penalty,
         reorder=reorder,
-        shrink_to=[size for size in (rows // 2, rows // 8) if size > 1],
+        shrink_to=sizes,
+        grow=(room, lambda cache: cache.grow(max_length)) if room < max_length else None,
         **common,
     )
 

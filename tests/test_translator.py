@@ -77,13 +77,13 @@ def test_scoring_the_nbest_ids_gives_the_searchs_own_log_probabilities(translato
     assert scores == pytest.approx([h.log_prob for nbest in found for h in nbest], abs=1e-3)
 
 
-def test_lengths_1_to_100_take_at_most_four_compilations_and_none_on_a_second_pass(untrained):
+def test_lengths_1_to_100_take_at_most_five_compilations_and_none_on_a_second_pass(untrained):
     lines, count = ["the " * n for n in range(1, 101)], inference.compiled_search._cache_size
     before, first = count(), untrained.translate(lines, beam_size=1)
     after = count()
-    assert 0 < after - before <= 4
+    assert 0 < after - before <= 5
     assert untrained.translate(lines, beam_size=1) == first and count() == after
-    assert {inference.bucket(n) for n in range(1, 102)} == {16, 32, 64, 128}
+    assert {inference.bucket(n) for n in range(1, 102)} == {16, 24, 32, 64, 128}
 
 
 def test_a_lines_samples_depend_on_its_number_and_the_seed_alone(translator):

@@ -37,6 +37,7 @@ def configure() -> None:
     logger = logging.getLogger("t2t_jax")
     logger.handlers, logger.propagate = [_Log()], False
     logger.setLevel(logging.INFO)
+    _quiet_failed_saves()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     if threading.current_thread() is threading.main_thread():
@@ -44,6 +45,19 @@ def configure() -> None:
     accelerators = any(importlib.util.find_spec(name) for name in ("libtpu", "jax_plugins"))
     if os.environ.get("JAX_PLATFORMS") == "cpu" or not accelerators:
         keep_heap()
+
+
+def _quiet_failed_saves() -> None:
+    """When a save fails, Orbax's threads print a traceback for each array. The error is raised as well."""
+    handler = logging.StreamHandler()
+    handler.addFilter(lambda record: record.name not in ("absl", "asyncio") or record.levelno < logging.ERROR)
+    logging.basicConfig(handlers=[handler])
+
+    def report(unraisable: Any) -> None:
+        if str(unraisable.exc_value) != "Event loop is closed":
+            sys.__unraisablehook__(unraisable)
+
+    sys.unraisablehook = report
 
 
 def _terminate(number: int, frame: Any) -> None:

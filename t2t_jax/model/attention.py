@@ -1,12 +1,11 @@
 """Attention (paper, section 3.2)."""
 
-import functools
 from typing import NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
 from t2t_jax.config import ModelConfig
 from t2t_jax.model.dropout import Dropout
@@ -64,17 +63,6 @@ def scaled_dot_product_attention(
     return attention_weights(queries, keys, mask).astype(values.dtype) @ values
 
 
-def _attend_to_filled(filled: Int[Array, ""], queries: Array, keys: Array, values: Array, mask: Array) -> Array:
-    """Spares the work on a cache's empty end. Shapes are static, so it picks the first of a few that is enough."""
-    slots = keys.shape[-2]
-    sizes = [size for size in (32, 64, 128, 256, 1024) if size < slots]
-
-    def attend(n: int) -> Array:
-        return scaled_dot_product_attention(queries, keys[..., :n, :], values[..., :n, :], mask[..., :n])
-
-    return jax.lax.switch(sum(filled > size for size in sizes), [functools.partial(attend, n) for n in (*sizes, slots)])
-
-
 class MultiHeadAttention(nn.Module):
     """Section 3.2.2. Keys and values are projected apart from their use, so that decoding can keep them."""
 
@@ -97,15 +85,11 @@ class MultiHeadAttention(nn.Module):
         memory: Memory | Float[Array, "B S D"],
         mask: Bool[Array, "B T S"] | None = None,
         train: bool = False,
-        filled: Int[Array, ""] | None = None,
     ) -> Float[Array, "B T D"]:
-        """`filled` promises that `mask` allows nothing from that slot of `memory` on."""
         keys, values = memory if isinstance(memory, Memory) else self.memorize(memory)
         queries = self._split_heads(self.query(x))
         mask = None if mask is None else mask[:, None]
-        if filled is not None and mask is not None:
-            heads = _attend_to_filled(filled, queries, keys, values, mask).swapaxes(1, 2)
-        elif train and self.config.attention_kernel == "cudnn":
+        if train and self.config.attention_kernel == "cudnn":
             q, k, v = (array.swapaxes(1, 2) for array in (queries, keys, values))
             heads = jax.nn.dot_product_attention(q, k, v, mask=mask, implementation="cudnn")
         else:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from t2t_jax.config import ModelConfig
@@ -92,11 +91,11 @@ class DecoderLayer(nn.Module):
     ) -> tuple[Float[Array, "B T D"], Memory]:
         """Returns the output and the self-attention's memory: that of `x`, written into `past` at `slot`."""
         y = self.self_residual.enter(x)
-        memory, filled = self.self_attention.memorize(y), None
+        memory = self.self_attention.memorize(y)
         if past is not None:
             write = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=slot, axis=2)
-            memory, filled = jax.tree.map(write, past, memory), jnp.asarray(slot + x.shape[1])
-        x = self.self_residual(x, self.self_attention(y, memory, self_mask, train, filled), train)
+            memory = jax.tree.map(write, past, memory)
+        x = self.self_residual(x, self.self_attention(y, memory, self_mask, train), train)
         y = self.cross_residual.enter(x)
         x = self.cross_residual(x, self.cross_attention(y, encoded, cross_mask, train), train)
         return self.feed_residual(x, self.feed_forward(self.feed_residual.enter(x)), train), memory

@@ -33,6 +33,15 @@ class Cache(NamedTuple):
         """Lets hypothesis w go on from hypothesis `parents[:, w]`."""
         return self._replace(ancestors=jnp.take_along_axis(self.ancestors, parents[..., None], axis=1))
 
+    def grow(self, max_length: int) -> "Cache":
+        """Makes room for `max_length` steps in all. A step's attention costs as much for an empty slot."""
+        _, beams, slots = self.ancestors.shape
+
+        def pad(x: Array) -> Array:
+            return jnp.pad(x, [(0, max_length * beams - slots if axis == 2 else 0) for axis in range(x.ndim)])
+
+        return self._replace(target=jax.tree.map(pad, self.target), ancestors=pad(self.ancestors))
+
 
 def same_sentence(queries: Tokens, keys: Tokens) -> Bool[Array, "B T S"]:
     return queries.segments[:, :, None] == keys.segments[:, None, :]

@@ -128,7 +128,12 @@ def test_the_test_split_is_the_3003_lines_of_newstest2014(stand_in, real_data, t
     stand_in(archives("de", real_data / "wmt"))
     t2t_jax.prepare(t2t_jax.load_config("base_ende", ["vocab.size=400"]), tmp_path / "run", data_dir=tmp_path / "tfds")
     sides = [(real_data / "wmt" / f"newstest2014.en-de.{lang}").read_text().split("\n")[:-1] for lang in ("en", "de")]
-    assert len(sides[0]) == 3003 and pairs_of(tmp_path / "run", "test") == sorted(zip(*sides, strict=True))
+    # WMT's SGML has runs of spaces, which the plain edition has not.
+    found, expected = (
+        sorted((source.split(), reference.split()) for source, reference in pairs)
+        for pairs in (pairs_of(tmp_path / "run", "test"), zip(*sides, strict=True))
+    )
+    assert len(found) == 3003 and found == expected
 
 
 def test_a_failed_download_or_a_wrong_name_says_what_to_do(stand_in, tmp_path):

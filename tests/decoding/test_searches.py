@@ -102,6 +102,21 @@ def test_dropping_finished_rows_changes_nothing():
     jax.tree.map(np.testing.assert_array_equal, plain, shrunk)
 
 
+@pytest.mark.parametrize("sizes", [(), (8, 3)])
+def test_a_state_that_grows_is_never_used_past_its_room(sizes):
+    def cramped(state, previous, position):
+        logits, inner = step(state[:2], previous, position)
+        return jnp.where(position < state[2][:, None, None], logits, jnp.nan), (*inner, state[2])
+
+    tables, limits = toy(16, 6), np.int32([0, 9, 3, 12, 1, 7, 12, 5] * 2)
+    options = {"max_length": 12, "eos_id": EOS, "beam_size": 3, "nbest": 2, "shrink_to": sizes}
+    options["reorder"] = lambda state, parents: (*reorder(state, parents), state[2])
+    options["grow"] = 2, lambda state: (*state[:2], state[2] + 10)
+    state = tables, np.zeros((16, 3), np.int32), np.full(16, 2)
+    grown = jax.jit(functools.partial(beam_search, cramped, **options))(state, limits)
+    jax.tree.map(np.testing.assert_array_equal, grown, search(tables, limits, 3, nbest=2))
+
+
 @pytest.mark.parametrize("vocab_size", [5, 1000, 4099])
 def test_the_best_extensions_are_those_of_a_full_sort(vocab_size):
     rng = np.random.default_rng(0)

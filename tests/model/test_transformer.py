@@ -31,17 +31,17 @@ def test_logits_and_loss_equal_the_papers_equations(settings):
 
 
 @pytest.mark.parametrize("settings", [*VARIANTS, {"attention_bias": True, "logits_bias": True, "start_id": 5}])
-def test_cached_decoding_equals_uncached_while_beams_change_places(settings):
+def test_cached_decoding_equals_uncached_while_beams_change_places_and_the_cache_grows(settings):
     model, params = small_model(**settings)
     rng, source, beams, steps = np.random.default_rng(0), pad(sentences([7, 3])), 3, 20
-    cache = model.apply({"params": params}, source, steps, beams, method="start")
+    cache = model.apply({"params": params}, source, 7, beams, method="start")
     step = jax.jit(lambda *args: model.apply({"params": params}, *args, method="step"))
     whole = jax.jit(
         lambda ids: model.apply({"params": params}, jax.tree.map(lambda x: x.repeat(beams, 0), source), ids)
     )
     ids = np.zeros((2, beams, steps), np.int32)
     for t in range(steps):
-        logits, cache = step(cache, ids[:, :, t - 1], t)
+        logits, cache = step(cache.grow(steps) if t == 7 else cache, ids[:, :, t - 1], t)
         assert_close(logits.reshape(-1, V), whole(pad(ids.reshape(-1, steps)))[:, t], atol=2e-5)
         parents = rng.integers(0, beams, (2, beams))
         cache, ids = cache.reorder(parents), np.take_along_axis(ids, parents[..., None], 1)

@@ -1,0 +1,41 @@
+"""Folders as each format version wrote them. Users have such folders, so these files never change."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import t2t_jax
+from t2t_jax.files import FORMAT_VERSION
+from t2t_jax.training.workdir import WorkFolder
+from tests.support import assert_close, logged
+
+
+@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+def expected(request, tmp_path, monkeypatch):
+    """What the version's own code gave. The test runs in a copy of its folders."""
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / f"v{request.param}", tmp_path / "moved"))
+    return json.loads(Path("expected.json").read_text())
+
+
+def test_a_stored_model_translates_and_scores_as_it_did(expected):
+    translator = t2t_jax.load("model")
+    assert translator.translate(expected["sources"]) == expected["translations"]
+    assert_close(translator.score(expected["sources"], expected["targets"]), expected["log_probs"], atol=1e-3)
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "muon"])
+def test_a_stored_run_goes_on_as_it_would_have(expected, optimizer, caplog):
+    caplog.set_level("INFO", "t2t_jax")
+    assert t2t_jax.load(optimizer).translate(expected["sources"])[0]
+    t2t_jax.train(WorkFolder(optimizer).stored_config().replace({"train.steps": 10}), optimizer)
+    assert "resuming from step 4" in caplog.text
+    assert_close(list(logged(Path(optimizer)).values()), expected["losses"][optimizer], atol=1e-3)
+
+
+def test_a_newer_work_folder_is_refused_by_name(expected):
+    config, file = WorkFolder("adam").stored_config(), Path("adam/config.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": FORMAT_VERSION + 1}))
+    with pytest.raises(t2t_jax.InputError, match=rf"adam/config\.json.* {FORMAT_VERSION + 1}"):
+        t2t_jax.train(config, "adam")
