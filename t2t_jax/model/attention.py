@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from t2t_jax.config import ModelConfig
+from t2t_jax.model.dense import Dense
 from t2t_jax.model.dropout import Dropout
 
 
@@ -16,25 +17,6 @@ class Memory(NamedTuple):
 
     keys: Float[Array, "B H S d_k"]
     values: Float[Array, "B H S d_v"]
-
-
-def compute_dtype(config: ModelConfig) -> jnp.dtype:
-    if config.dtype == "auto":
-        return jnp.dtype("float32" if jax.default_backend() == "cpu" else "bfloat16")
-    return jnp.dtype(config.dtype)
-
-
-class Dense(nn.Dense):
-    """Multiplies as one matrix: given more axes, XLA's CPU backend copies each gradient to transpose it."""
-
-    def __call__(self, inputs: Array) -> Array:
-        return super().__call__(inputs.reshape(-1, inputs.shape[-1])).reshape(*inputs.shape[:-1], -1)
-
-
-def dense(config: ModelConfig, features: int, use_bias: bool = True, scale: float = 1.0) -> nn.Dense:
-    """A linear map with Glorot-uniform weights, times `scale`."""
-    glorot = nn.initializers.variance_scaling(scale**2, "fan_avg", "uniform")
-    return Dense(features, use_bias, compute_dtype(config), kernel_init=glorot)
 
 
 def attention_weights(
@@ -70,14 +52,14 @@ class MultiHeadAttention(nn.Module):
 
     def setup(self) -> None:
         config = self.config
-        self.query = dense(config, config.num_heads * config.key_size, config.attention_bias)
-        self.key = dense(config, config.num_heads * config.key_size, config.attention_bias)
-        self.value = dense(config, config.num_heads * config.value_size, config.attention_bias)
-        self.output = dense(config, config.d_model, config.attention_bias, config.init_scale)
+        self.query = Dense(config, config.num_heads * config.key_size, config.attention_bias, split="output")
+        self.key = Dense(config, config.num_heads * config.key_size, config.attention_bias, split="output")
+        self.value = Dense(config, config.num_heads * config.value_size, config.attention_bias, split="output")
+        self.output = Dense(config, config.d_model, config.attention_bias, config.init_scale, split="input")
         self.dropout = Dropout(config.attention_dropout)
 
     def memorize(self, x: Float[Array, "B S D"]) -> Memory:
-        return Memory(self._split_heads(self.key(x)), self._split_heads(self.value(x)))
+        return Memory(self.key(x), self.value(x))
 
     def __call__(
         self,
@@ -87,16 +69,13 @@ class MultiHeadAttention(nn.Module):
         train: bool = False,
     ) -> Float[Array, "B T D"]:
         keys, values = memory if isinstance(memory, Memory) else self.memorize(memory)
-        queries = self._split_heads(self.query(x))
+        queries = self.query(x)
         mask = None if mask is None else mask[:, None]
         if train and self.config.attention_kernel == "cudnn":
             q, k, v = (array.swapaxes(1, 2) for array in (queries, keys, values))
-            heads = jax.nn.dot_product_attention(q, k, v, mask=mask, implementation="cudnn")
+            heads = jax.nn.dot_product_attention(q, k, v, mask=mask, implementation="cudnn").swapaxes(1, 2)
         else:
             weights = attention_weights(queries, keys, mask)
             self.sow("intermediates", "weights", weights)
-            heads = (self.dropout(weights.astype(values.dtype), train) @ values).swapaxes(1, 2)
-        return self.output(heads.reshape(*x.shape[:2], -1))
-
-    def _split_heads(self, x: Float[Array, "B L _"]) -> Float[Array, "B H L _"]:
-        return x.reshape(*x.shape[:2], self.config.num_heads, -1).swapaxes(1, 2)
+            heads = self.dropout(weights.astype(values.dtype), train) @ values
+        return self.output(heads)

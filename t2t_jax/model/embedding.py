@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from t2t_jax.config import ModelConfig
-from t2t_jax.model.attention import compute_dtype
+from t2t_jax.model.dense import compute_dtype
 
 
 def sinusoidal_positions(positions: Int[Array, "..."], d_model: int) -> Float[Array, "... D"]:

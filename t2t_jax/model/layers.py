@@ -8,7 +8,8 @@ import jax
 from jaxtyping import Array, Bool, Float, Int
 
 from t2t_jax.config import ModelConfig
-from t2t_jax.model.attention import Memory, MultiHeadAttention, compute_dtype, dense
+from t2t_jax.model.attention import Memory, MultiHeadAttention
+from t2t_jax.model.dense import Dense, compute_dtype
 from t2t_jax.model.dropout import Dropout
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -28,8 +29,8 @@ class FeedForward(nn.Module):
     config: ModelConfig
 
     def setup(self) -> None:
-        self.inner = dense(self.config, self.config.d_ff)
-        self.output = dense(self.config, self.config.d_model, scale=self.config.init_scale)
+        self.inner = Dense(self.config, self.config.d_ff)
+        self.output = Dense(self.config, self.config.d_model, scale=self.config.init_scale)
 
     def __call__(self, x: Float[Array, "... D"]) -> Float[Array, "... D"]:
         return self.output(ACTIVATIONS[self.config.activation](self.inner(x)))

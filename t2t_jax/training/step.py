@@ -11,7 +11,7 @@ from jaxtyping import Array, Int
 from t2t_jax import parallel
 from t2t_jax.batch import Batch
 from t2t_jax.config import Config
-from t2t_jax.model.attention import compute_dtype
+from t2t_jax.model.dense import compute_dtype
 from t2t_jax.model.transformer import Params, Transformer, init_params
 from t2t_jax.training.loss import LossSums, cross_entropy
 from t2t_jax.training.optimizer import make_optimizer

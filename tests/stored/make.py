@@ -19,14 +19,15 @@ def main():
     with contextlib.chdir(root), tempfile.TemporaryDirectory() as scratch:
         for optimizer in ("adam", "muon"):  # each has a state of its own shape
             settings = ("train.keep_checkpoints=1", "train.average_last=1", "train.learning_rate=0.02")
-            config = tiny_config(corpus, *settings, f"train.optimizer={optimizer}")
+            # No dropout, whose masks depend on the number of devices.
+            config = tiny_config(corpus, *settings, "model.dropout=0", f"train.optimizer={optimizer}")
             t2t_jax.train(config.replace({"train.steps": 4}), optimizer)
             shutil.rmtree(root / optimizer / "tensorboard")  # its file is named after the machine
             for mark in (root / optimizer).rglob("commit_success.txt"):
                 mark.write_text("")  # Orbax notes the absolute path here, and never reads it
             t2t_jax.train(config, resumed := Path(shutil.copytree(optimizer, f"{scratch}/{optimizer}")))
             expected["losses"][optimizer] = list(logged(resumed).values())
-        t2t_jax.train(config.replace({"train.steps": 400, "model.dropout": 0.0}), f"{scratch}/longer")
+        t2t_jax.train(config.replace({"train.steps": 400}), f"{scratch}/longer")
         translator = t2t_jax.load(shutil.copytree(f"{scratch}/longer/model", "model"))
     sources, targets = map(list, zip(*demo_pairs("valid")[:3], strict=True))
     expected |= {"sources": sources, "targets": targets, "translations": translator.translate(sources)}
