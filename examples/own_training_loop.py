@@ -26,6 +26,6 @@ start = jax.pmap(lambda _: t2t_jax.init_state(t2t_jax.init_params(model, key), o
 state = start(np.arange(devices))
 for count in range(1, 301):
     state, sums = step(state, next_batch(), key)
-    loss = np.mean(sums.loss) / np.mean(sums.tokens)  # every device holds the same sums
+    loss = np.asarray(sums.loss)[0] / np.asarray(sums.tokens)[0]  # every device holds the same sums
     if count % 100 == 0:
         print(f"step {count}: loss {loss:.3f}")

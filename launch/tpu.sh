@@ -41,6 +41,7 @@ END
 worker_install() {
   mkdir -p ~/t2t-jax && cd ~/t2t-jax || return
   rm -rf src && mkdir src && tar -xzf ~/t2t-jax.tar.gz -C src || return
+  mkdir -p work && ln -sfn ../src/configs work/configs || return # Relative folders go here, and outlive src.
   # Otherwise systemd removes the run's semaphores whenever an SSH session ends.
   sudo -n loginctl enable-linger "$USER"
   # The image's own Python may be too old for JAX, so uv fetches one.
@@ -57,7 +58,7 @@ worker_run() {
   echo "$*" >arguments
   (
     trap '' HUP
-    (cd src && exec ../venv/bin/t2t-jax train "$@" --device tpu 9>&-) &
+    (cd work && exec ../venv/bin/t2t-jax train "$@" --device tpu 9>&-) &
     echo $! >pid
     wait $!
     echo $? >status
@@ -195,10 +196,7 @@ train() {
   while :; do
     outcome="no start"
     resume && outcome=$(await)
-    case " $outcome " in
-      " exit-0 ") code=0 && break ;;
-      *" exit-2 "*) code=2 && break ;;
-    esac
+    [[ $outcome == exit-0 ]] && code=0 && break
     # By now a lost lease has lapsed, and a preemption that first looked like a crash has shown itself.
     sleep 60
     state=$(tpu_state) || state=unknown
@@ -209,8 +207,9 @@ train() {
       failures=0
     elif ((failures++ < retries)); then
       say "failed ($outcome); retry $failures of $retries"
-    else
-      code=1 && break
+    else # Status 2 was retried too, since a failed write or download also gives it.
+      if [[ " $outcome " == *" exit-2 "* ]]; then code=2; else code=1; fi
+      break
     fi
   done
   on_workers worker_logs

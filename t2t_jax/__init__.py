@@ -16,7 +16,7 @@ _EXPORTS = {
     "decoding.sampling": ("sample",),
     "decoding.search": ("Hypotheses",),
     "errors": ("InputError",),
-    "evaluation": ("evaluate",),
+    "evaluation": ("evaluate", "score_corpus"),
     "experiments.attention": ("AttentionMaps", "attention_maps"),
     "experiments.info": ("info",),
     "experiments.plan": ("plan",),

@@ -18,6 +18,7 @@ from t2t_jax.decoding.sampling import sample as sample
 from t2t_jax.decoding.search import Hypotheses as Hypotheses
 from t2t_jax.errors import InputError as InputError
 from t2t_jax.evaluation import evaluate as evaluate
+from t2t_jax.evaluation import score_corpus as score_corpus
 from t2t_jax.experiments.attention import AttentionMaps as AttentionMaps
 from t2t_jax.experiments.attention import attention_maps as attention_maps
 from t2t_jax.experiments.info import info as info

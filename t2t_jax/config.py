@@ -97,7 +97,7 @@ class DataConfig(_Section):
     max_target_length: Annotated[int, Field(ge=4, le=4096, strict=True)] | None = None
     max_ratio: Annotated[float, Field(ge=1, strict=True)] | None = None
     encoding: str | None = None
-    format: str | None = None
+    format: Literal["text", "sgml", "tsv", "csv", "jsonl", "tmx"] | None = None
     columns: tuple[str, str] | None = None
     header: bool | None = None
 
@@ -169,13 +169,13 @@ class Config(_Section):
         rows = max(1, self.train.batch_tokens // max(self.data.row_lengths))
         return rows if rows < 64 else rows - rows % 8  # accelerators come in eights
 
-    def flat(self) -> dict[str, Any]:
-        """The settings as {"model.d_model": 512, ...}."""
-        return _flatten(self.model_dump(mode="json"))
+    def flat(self, *, only_set: bool = False) -> dict[str, Any]:
+        """The settings as {"model.d_model": 512, ...}; with `only_set`, less those left to their default."""
+        return _flatten(self.model_dump(mode="json", exclude_unset=only_set))
 
     def replace(self, changes: Mapping[str, Any]) -> "Config":
         """A checked copy with the given dotted keys changed."""
-        return _validate({**self.flat(), **changes})
+        return _validate({**self.flat(only_set=True), **changes})
 
 
 def presets() -> dict[str, Path]:
@@ -224,7 +224,7 @@ def _read(source: str, folder: Path, seen: tuple[Path, ...]) -> dict[str, Any]:
         raise InputError(f"{file}: is not valid TOML: {error}") from error
     parent = table.pop("extends", None)
     inherited = _read(str(parent), file.parent, (*seen, file.resolve())) if parent else {}
-    return inherited | _flatten(table)
+    return inherited | {key: None if value == "none" else value for key, value in _flatten(table).items()}
 
 
 def _flatten(table: Mapping[str, Any]) -> dict[str, Any]:

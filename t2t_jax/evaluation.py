@@ -1,5 +1,6 @@
 """Scores a model on a test set."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -51,14 +52,13 @@ def grade(
     style: str | None = None,
     confidence: bool = False,
 ) -> dict[str, Any]:
-    """Bracket F1; or sacreBLEU and chrF, with BLEU in another style beside them under that style's name."""
+    """Bracket F1; or `score_translations`, to which a paper preset adds its style under "paper" unless one is given."""
     references = [example.reference for example in examples]
     if config.data.task == "parsing":
         return score_trees(map(parse_tree, references), map(parse_tree, outputs), gold_tags=True)
     lang = config.data.languages[1] if config.data.languages else None
-    scores = score_translations(outputs, references, lang=lang, confidence=confidence)
-    style = style or ("paper" if config.decode.paper_bleu and lang else "sacrebleu")
-    if style != "sacrebleu":
-        styled = score_translations(outputs, references, style=style, lang=lang, confidence=confidence)
-        scores[style] = {key: styled[key] for key in ("bleu", "signature", "bleu_interval") if key in styled}
+    score = functools.partial(score_translations, outputs, references, lang=lang, confidence=confidence)
+    scores = score(style=style or "sacrebleu")
+    if config.decode.paper_bleu and lang and not style:
+        scores["paper"] = {k: v for k, v in score(style="paper").items() if k in ("bleu", "signature", "bleu_interval")}
     return scores

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -14,6 +15,8 @@ from t2t_jax.errors import InputError
 
 PathLike = str | os.PathLike[str]
 FORMAT_VERSION = 1  # of work folders and model folders
+# Buckets go through gcsfs's JSON API: not through an installed TensorFlow, nor gcsfs's experimental class.
+BUCKET_ENVIRONMENT = {"EPATH_USE_TF": "0", "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false"}
 
 
 def is_remote(location: PathLike) -> bool:
@@ -23,7 +26,10 @@ def is_remote(location: PathLike) -> bool:
 def path(location: PathLike) -> Path:
     """A `Path`, or for `gs://` an object that acts like one."""
     if not is_remote(location):
-        return Path(location).expanduser()
+        if re.match(r"\w{2,}://|gs:/", os.fspath(location)):
+            raise InputError(f"{location}: only local paths and gs://BUCKET/... are supported")
+        return Path(os.path.expanduser(location))  # noqa: PTH111 (Path's own fails on an unknown ~user)
+    os.environ.update({name: value for name, value in BUCKET_ENVIRONMENT.items() if name not in os.environ})
     import fsspec
     from etils import epath
 

@@ -25,6 +25,7 @@ ROWS, WHOLE = PartitionSpec(AXIS), PartitionSpec()
 
 
 def connect(
+    *,
     device: str | None = None,
     coordinator: str | None = None,
     num_processes: int | None = None,
@@ -42,6 +43,13 @@ def connect(
         _join(waiting, timeout, coordinator, num_processes, process_id, cluster_detection_method="deactivate")
     elif cluster := detect_cluster():
         _join(f"the other hosts of this {cluster} job", timeout)
+    use_device(device)
+
+
+def use_device(device: str | None) -> None:
+    """Starts JAX, and fails unless it runs on this kind of device."""
+    if device == "cpu":
+        jax.config.update("jax_platforms", "cpu")
     try:
         found = jax.default_backend()
     except RuntimeError as error:
@@ -63,6 +71,7 @@ def detect_cluster() -> str | None:
 
 
 def _join(waiting: str, timeout: int, *args: Any, **kwargs: Any) -> None:
+    jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
     # When JAX's own time-out passes it aborts the process, so ours comes first.
     kwargs["initialization_timeout"] = timeout + 60
     joined = _in_background(lambda: jax.distributed.initialize(*args, **kwargs))

@@ -48,7 +48,7 @@ class Translator:
         """Writes a model folder."""
         save_model(files.empty_folder(folder), self.config, self.vocabulary, self.params)
 
-    def export(self, folder: files.PathLike, format: str, quantization: str = "float32") -> None:
+    def export(self, folder: files.PathLike, format: str, *, quantization: str = "float32") -> None:
         """Writes a folder for "transformers" or for "ctranslate2", which can take "float16" or "int8"."""
         trained = Trained(self.config, self.vocabulary, jax.device_get(self.params))
         if format == "ctranslate2":

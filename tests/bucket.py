@@ -24,10 +24,8 @@ def serve_bucket():
         try:
             yield {
                 "HOME": home,  # gcsfs reads ~/.gcs_tokens on import.
-                "EPATH_USE_TF": "0",
                 "STORAGE_EMULATOR_HOST": server.url,
                 "FSSPEC_GCS_TOKEN": "anon",
-                "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",  # It speaks gRPC.
                 "TENSORSTORE_GCS_BACKEND": "gcs",
                 "TENSORSTORE_GCS_HTTP_URL": server.url,
                 "GOOGLE_AUTH_TOKEN_FOR_TESTING": "none",

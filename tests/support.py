@@ -14,6 +14,7 @@ import safetensors.numpy
 
 import t2t_jax
 from t2t_jax.data.demo import demo_pairs
+from t2t_jax.files import BUCKET_ENVIRONMENT
 
 ROOT = Path(__file__).parent.parent
 SMALL = {"num_layers": 1, "d_model": 16, "d_ff": 24, "num_heads": 2, "dropout": 0.0}
@@ -72,7 +73,8 @@ def tiny_command(corpus, workdir, *overrides):
 
 
 def spawn(*args, devices=1, env=None, program=("-m", "t2t_jax"), **options):
-    environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "PYTHONPATH": str(ROOT)} | (env or {})
+    inherited = {name: value for name, value in os.environ.items() if name not in BUCKET_ENVIRONMENT}
+    environment = inherited | {"JAX_NUM_CPU_DEVICES": str(devices), "PYTHONPATH": str(ROOT)} | (env or {})
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"} | options
     return subprocess.Popen([sys.executable, *map(str, (*program, *args))], env=environment, **pipes)
 

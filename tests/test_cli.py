@@ -38,6 +38,23 @@ def test_translate_writes_one_line_for_each(cli, trained, translator, tmp_path):
     assert (tmp_path / "out").read_text().split("\n") == [*translator.translate([SOURCES[0], "", SOURCES[1]]), ""]
 
 
+def test_translate_reads_sgml_and_refuses_a_table_of_json(cli, trained, translator, tmp_path):
+    (file := tmp_path / "in").write_text(f'<srcset>\n<doc>\n<seg id="1">{SOURCES[0]}</seg>\n</doc>\n</srcset>\n')
+    assert cli("translate", trained, "--input", file).out.splitlines() == translator.translate(SOURCES[:1])
+    file.write_text('{"en": "a"}\n')
+    assert "--corpus-format text" in cli("translate", trained, "--input", file, status=2).err
+    assert cli("translate", trained, "--input", file, "--corpus-format", "text").out.count("\n") == 1
+
+
+def test_the_command_keeps_what_it_compiles(trained, corpus, tmp_path):
+    script = (
+        "import os, sys; del os.environ['JAX_COMPILATION_CACHE_DIR']; from t2t_jax.cli import main; sys.exit(main())"
+    )
+    args = "translate", trained, "--input", corpus[0], "--beam-size", 1
+    finish(spawn(*args, program=("-c", script), env={"XDG_CACHE_HOME": str(tmp_path)}))
+    assert list(tmp_path.glob("t2t_jax/compiled/*search*"))
+
+
 def test_nbest_is_one_json_line_for_each_input_line_best_first(cli, trained, corpus):
     records = list(map(json.loads, cli("translate", trained, "--input", corpus[0], "--nbest", 4).out.splitlines()))
     assert [(record["line"], record["source"]) for record in records] == list(enumerate(SOURCES, 1))
@@ -58,6 +75,11 @@ def test_evaluate_equals_translate_then_bleu(cli, trained, corpus, tmp_path):
     scores = json.loads(cli("evaluate", trained, "--test", *corpus, "--json").out)
     assert scores == json.loads(cli("bleu", tmp_path / "out", corpus[1], "--json").out)
     assert set(scores) == {"bleu", "chrf", "signature", "lines"} and 0 < scores["bleu"] < 100
+    styled = "--style", "multi30k", "--json"
+    assert (
+        cli("evaluate", trained, "--test", *corpus, *styled).out
+        == cli("bleu", tmp_path / "out", corpus[1], "--lang=de", *styled).out
+    )
     standard, paper, _ = cli(
         "evaluate", trained, "--test", *corpus, "--style", "paper", "--confidence"
     ).out.splitlines()
@@ -105,6 +127,9 @@ def test_an_interrupted_output_never_looks_complete(cli, trained, tmp_path, monk
         ("translate {model} --temperature 0", "temperature above 0"),
         ("translate {model} --input {file} --output {file}", "is the input too"),
         ("translate {model} --input {file} --output {tmp}", "is a folder"),
+        ("translate {model} --device gpu", "finds only cpu"),
+        ("prepare demo --workdir s3://bucket/run", "only local paths and gs://"),
+        ("info ~nobody-has-this-name/a", "no such config file"),
         ("parse {model}", "trained to translate"),
         ("bleu {file} {tmp}/absent", "absent"),
         ("average {tmp} --output {tmp}/m", "config.json: is missing"),

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the workers' co
 LAUNCH = Path(__file__).parents[1] / "launch"
 WORKDIR = """gs://bucket/Ann's "best" run  $HOME `id` & \\ *"""
 TRAIN = ["base_ende", "--workdir", WORKDIR, "--set", "train.steps=3"]
-TOOLS = "awk bash cat cp dirname env flock grep gzip mkdir mktemp mv paste rm sed sort tail tar true"
+TOOLS = "awk bash cat cp dirname env flock grep gzip ln mkdir mktemp mv paste rm sed sort tail tar true"
 
 # A TPU is the file `state` and a home folder for each of two workers. Only documented flags are accepted.
 GCLOUD = r"""
@@ -50,6 +50,7 @@ esac
 
 # Each worker's nth start does the nth word of FATES.
 T2T_JAX = r"""
+[[ $WORKER && -f configs/base_ende.toml ]] && echo start >>local-work-folder
 cd "$CLOUD" && worker=${WORKER-0}
 printf '%s\n' "$@" >"arguments.$worker"
 echo "${CUDA_VISIBLE_DEVICES-all}" >gpus
@@ -150,8 +151,10 @@ def test_preempted_tpu_is_replaced_and_gets_the_same_arguments(cloud):
     assert f"finished: {WORKDIR}" in output
 
 
-@pytest.mark.parametrize(("fates", "status", "starts"), [("2", 2, 1), ("1 1", 1, 2), ("143 143 0", 0, 3)])
-def test_only_crashes_use_up_retries_and_the_tpu_is_deleted_however_the_run_ends(cloud, fates, status, starts):
+@pytest.mark.parametrize(
+    ("fates", "status", "starts"), [("2 2", 2, 2), ("2 0", 0, 2), ("1 1", 1, 2), ("143 143 0", 0, 3)]
+)
+def test_only_failures_use_up_retries_and_the_tpu_is_deleted_however_the_run_ends(cloud, fates, status, starts):
     output = cloud.tpu("train", "--retries", "1", FATES=fates, status=status)
     assert cloud.starts() == [starts, starts]
     assert cloud.lines("events") == ["create", "delete"]
@@ -162,6 +165,11 @@ def test_worker_that_hangs_after_its_peer_dies_is_killed_before_the_restart(clou
     cloud.tpu("train", "--keep", FATES="peer-dies 0")
     assert cloud.starts() == [2, 2]
     assert cloud.lines("events") == ["create"]
+
+
+def test_what_a_run_wrote_on_the_worker_survives_a_restart(cloud):
+    cloud.tpu("train", "--keep", FATES="1 0")
+    assert cloud.lines("tpu/0/t2t-jax/work/local-work-folder") == ["start", "start"]
 
 
 def test_tpu_deleted_by_hand_is_not_created_again(cloud):

@@ -13,16 +13,20 @@ from t2t_jax.errors import InputError
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0; 2 for a user's mistake; or 128 plus the number of the signal that stopped it."""
     args = make_parser().parse_args(argv)
-    process.configure()
+    process.configure(needs_accelerator="device" in args)
     try:
         getattr(commands, f"run_{args.command}")(args)
         sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
-    except (InputError, OSError) as error:
+    except Exception as error:
+        from_bucket = type(error).__module__.startswith(("gcsfs", "google.auth"))
+        if not (from_bucket or isinstance(error, InputError | OSError)):
+            raise
         named = isinstance(error, OSError) and error.filename
         message = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and named else error
+        message = f"cannot use the bucket: {message}" if from_bucket else message
         print(f"t2t-jax: error: {message}", file=sys.stderr, flush=True)
         process.leave_hosts(2)
         return 2

@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any
 import t2t_jax
 from t2t_jax import files
 from t2t_jax.errors import InputError
-from t2t_jax.text.corpus import read_aligned
-from t2t_jax.text.lines import read_line_batches, read_lines
+from t2t_jax.text.corpus import read_aligned, read_sentence_batches
 
 if TYPE_CHECKING:
     from t2t_jax.config import Config
@@ -41,8 +40,17 @@ def _connect(args: Namespace) -> bool:
     """Whether this is the host that prints."""
     import jax
 
-    t2t_jax.connect(args.device, args.coordinator, args.num_processes, args.process_id, args.startup_timeout)
+    t2t_jax.connect(
+        **_given(args, "device", "coordinator", "num_processes", "process_id"), timeout=args.startup_timeout
+    )
     return jax.process_index() == 0
+
+
+def _load(args: Namespace) -> "t2t_jax.Translator":
+    from t2t_jax.parallel import use_device
+
+    use_device(args.device)
+    return t2t_jax.load(args.model)
 
 
 def _print(args: Namespace, figures: Any, describe: Callable[[Any], str]) -> None:
@@ -73,20 +81,21 @@ def _each_batch(args: Namespace, convert: Callable[[list[str], int], list[str]])
         raise InputError(f"{args.output}: is the input too, which would be lost")
     with files.replacing(args.output) if to_file else contextlib.nullcontext(sys.stdout.buffer) as output:
         done = 0
-        for lines in read_line_batches(args.input, args.encoding):
+        for lines in read_sentence_batches(args.input, args.encoding, args.corpus_format):
             output.write("".join(f"{line}\n" for line in convert(lines, done + 1)).encode())
             output.flush()
             done += len(lines)
 
 
 def run_train(args: Namespace) -> None:
+    from t2t_jax.training.workdir import WorkFolder
+
     config = _run_config(args)
 
     def describe(results: dict[str, Any]) -> str:
         folder, lines = files.path(args.workdir), []
         if results["test"]:
-            sources, outputs = (list(read_lines(folder / "outputs" / f"test.{kind}"))[:5] for kind in ("src", "hyp"))
-            lines = [f"< {source}\n> {output}" for source, output in zip(sources, outputs, strict=False)]
+            lines = [f"< {source}\n> {output}" for source, output, _ in WorkFolder(folder).test_outputs()[:5]]
             lines.append(_describe_scores(results["test"]))
         return "\n".join([*lines, f"the model is in {folder / 'model'}"])
 
@@ -107,7 +116,7 @@ def run_prepare(args: Namespace) -> None:
 
 
 def run_translate(args: Namespace) -> None:
-    translator, options = t2t_jax.load(args.model), _search_options(args) | {"nbest": args.nbest}
+    translator, options = _load(args), _search_options(args) | {"nbest": args.nbest}
     if (sampling := _given(args, "temperature", "top_k", "top_p", "seed")) or args.sample:
         options["sampling"] = t2t_jax.Sampling(**sampling)
     translator.search([], **options)  # refuses bad options before any input is awaited
@@ -127,7 +136,7 @@ def run_translate(args: Namespace) -> None:
 
 
 def run_parse(args: Namespace) -> None:
-    translator, options = t2t_jax.load(args.model), _search_options(args)
+    translator, options = _load(args), _search_options(args)
     translator.parse([], **options)
 
     def convert(lines: list[str], first: int) -> list[str]:
@@ -137,7 +146,7 @@ def run_parse(args: Namespace) -> None:
 
 
 def _load_for_corpus(args: Namespace) -> "t2t_jax.Translator":
-    translator = t2t_jax.load(args.model)
+    translator = _load(args)
     translator.config = _with_data_flags(translator.config, args)
     return translator
 
@@ -148,20 +157,20 @@ def run_evaluate(args: Namespace) -> None:
 
 
 def run_score(args: Namespace) -> None:
-    from t2t_jax.evaluation import score_corpus
-
-    scores = score_corpus(_load_for_corpus(args), args.corpus)
+    scores = t2t_jax.score_corpus(_load_for_corpus(args), args.corpus)
     _print(args, {"log_probs": scores}, lambda _: "\n".join(f"{score:.6f}" for score in scores))
 
 
 def run_bleu(args: Namespace) -> None:
-    rows = list(read_aligned([args.hypotheses, *args.references], args.encoding))
+    rows = list(read_aligned([args.hypotheses, *args.references], args.encoding, args.corpus_format))
     columns = list(zip(*rows, strict=True)) or [()]
     _print(args, t2t_jax.score_translations(*columns, **_given(args, "style", "lang", "confidence")), _describe_scores)
 
 
 def run_evalb(args: Namespace) -> None:
-    _print(args, t2t_jax.evalb(args.gold, args.test, args.params, args.encoding, args.gold_tags), _describe_scores)
+    _print(
+        args, t2t_jax.evalb(args.gold, args.test, **_given(args, "params", "encoding", "gold_tags")), _describe_scores
+    )
 
 
 def run_average(args: Namespace) -> None:
@@ -187,12 +196,12 @@ def run_import(args: Namespace) -> None:
 
 
 def run_export(args: Namespace) -> None:
-    t2t_jax.load(args.model).export(args.output, args.format, args.quantization)
+    t2t_jax.load(args.model).export(args.output, args.format, quantization=args.quantization)
 
 
 def run_attention(args: Namespace) -> None:
     maps = t2t_jax.attention_maps(t2t_jax.load(args.model), args.sentence, args.target)
-    maps.save(args.output, args.kind, args.layer)
+    maps.save(args.output, kind=args.kind, layer=args.layer)
 
 
 def run_sweep(args: Namespace) -> None:

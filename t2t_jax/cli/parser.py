@@ -35,6 +35,10 @@ def _model(parser: Parser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a model folder or a work folder")
 
 
+def _device(parser: Any) -> None:
+    parser.add_argument("--device", choices=("tpu", "gpu", "cpu"), help="fail unless JAX finds this kind")
+
+
 def _corpus(parser: Parser, name: str, what: str, **options: Any) -> None:
     text = f"{what}: two aligned files, or one with both sides"
     parser.add_argument(name, nargs="+", action=_Corpus, metavar="FILE", help=text, **options)
@@ -67,10 +71,15 @@ def _search(parser: Parser) -> None:
     parser.add_argument("--length-penalty", choices=("paper", "power"), help="((5 + L) / 6)^A, or L^A")
 
 
+def _one_side(parser: Parser) -> None:
+    parser.add_argument("--corpus-format", choices=("text", "sgml"), help="if it cannot be detected")
+    _encoding(parser)
+
+
 def _streams(parser: Parser) -> None:
     parser.add_argument("--input", default="-", metavar="FILE", help="default: standard input")
     parser.add_argument("--output", default="-", metavar="FILE", help="default: standard output")
-    _encoding(parser)
+    _one_side(parser)
 
 
 def _scoring(parser: Parser) -> None:
@@ -84,7 +93,7 @@ def _json(parser: Parser) -> None:
 
 def _hosts(parser: Parser) -> None:
     group = parser.add_argument_group("devices and hosts (Cloud TPU pods and Slurm are detected)")
-    group.add_argument("--device", choices=("tpu", "gpu", "cpu"), help="fail unless JAX finds this kind")
+    _device(group)
     group.add_argument("--coordinator", metavar="HOST:PORT", help="the address of process 0")
     group.add_argument("--num-processes", type=int, metavar="N", help="how many take part")
     group.add_argument("--process-id", type=int, metavar="I", help="this one's number, from 0")
@@ -130,7 +139,7 @@ def make_parser() -> Parser:
         "translate",
         "write one line for each line read",
         "runs/demo --input text.en --output text.de",
-        (_model, _streams, _search),
+        (_model, _streams, _search, _device),
     )
     parser.add_argument("--nbest", type=int, default=1, metavar="N", help="N hypotheses a line, as JSON Lines")
     parser.add_argument("--jsonl", action="store_true", help="write JSON Lines, with scores")
@@ -146,17 +155,20 @@ def make_parser() -> Parser:
         "evaluate",
         "translate a test set and score it",
         "runs/mine --test test.en test.de",
-        (_model, _reading, _search, _scoring, _json),
+        (_model, _reading, _search, _scoring, _device, _json),
     )
     _corpus(parser, "--test", "the test pairs", required=True)
 
     parser = command(
-        "score", "print each given pair's log-probability", "runs/mine test.en test.de", (_model, _reading, _json)
+        "score",
+        "print each given pair's log-probability",
+        "runs/mine test.en test.de",
+        (_model, _reading, _device, _json),
     )
     _corpus(parser, "corpus", "the pairs")
 
     parser = command(
-        "bleu", "score a file of translations", "output.de reference.de --lang de", (_scoring, _encoding, _json)
+        "bleu", "score a file of translations", "output.de reference.de --lang de", (_scoring, _one_side, _json)
     )
     parser.add_argument("hypotheses", metavar="HYP", help="the translations")
     parser.add_argument("references", metavar="REF", nargs="+", help="one file for each reference")
@@ -199,7 +211,7 @@ def make_parser() -> Parser:
         "parse",
         "write a tree for each tokenised sentence",
         "runs/gum --input sentences.txt",
-        (_model, _streams, _search),
+        (_model, _streams, _search, _device),
     )
 
     parser = command("evalb", "score trees by EVALB's rules", "gold.ptb parsed.ptb", (_encoding, _json))

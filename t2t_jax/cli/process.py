@@ -26,14 +26,15 @@ class _Log(logging.Handler):
         )
 
 
-def configure() -> None:
+def configure(needs_accelerator: bool) -> None:
     defaults = {
         "JAX_COMPILATION_CACHE_DIR": str(files.cache_folder() / "compiled"),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.2",
-        "EPATH_USE_TF": "0",  # or an installed TensorFlow takes over gs:// paths
         "TF_CPP_MIN_LOG_LEVEL": "2",
     }
-    os.environ.update(defaults | dict(os.environ))
+    os.environ.update(defaults | files.BUCKET_ENVIRONMENT | dict(os.environ))
+    if not needs_accelerator:  # a run may be holding it
+        os.environ["JAX_PLATFORMS"] = "cpu"
     logger = logging.getLogger("t2t_jax")
     logger.handlers, logger.propagate = [_Log()], False
     logger.setLevel(logging.INFO)

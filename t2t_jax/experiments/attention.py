@@ -35,7 +35,7 @@ class AttentionMaps:
         inputs = ["<start>", *self.target[:-1]]
         return self.source if kind == "encoder" else self.target, inputs if kind == "decoder" else self.source
 
-    def save(self, file: files.PathLike, kind: str | None = None, layer: int | None = None) -> None:
+    def save(self, file: files.PathLike, *, kind: str | None = None, layer: int | None = None) -> None:
         """Writes an .html page of everything, or a .png or .svg of all or one `kind` and `layer` (from 1)."""
         suffix = files.path(file).suffix.lower()
         if suffix not in (".html", ".png", ".svg"):

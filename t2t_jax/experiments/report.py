@@ -14,7 +14,6 @@ from t2t_jax.errors import InputError, require
 from t2t_jax.experiments.info import info
 from t2t_jax.experiments.page import fill
 from t2t_jax.experiments.sweep import TABLE3
-from t2t_jax.text.lines import read_lines
 from t2t_jax.training.metrics import FILE, read_metrics
 from t2t_jax.training.workdir import WorkFolder
 
@@ -148,9 +147,7 @@ def _curves(folders: Sequence[Path]) -> str:
 
 
 def _samples(folder: Path) -> str:
-    paths = [folder / "outputs" / f"test.{kind}" for kind in ("src", "hyp", "ref")]
-    if not all(path.exists() for path in paths):
+    if not (rows := WorkFolder(folder).test_outputs()[:8]):
         return ""
-    rows = itertools.islice(zip(*map(read_lines, paths), strict=False), 8)
     table = _html_table([("Source", "Output", "Reference"), *rows])
     return f"<details open><summary>Test samples: {html.escape(folder.name)}</summary>{table}</details>"

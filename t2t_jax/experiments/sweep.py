@@ -1,6 +1,8 @@
 """The paper's Table 3: variations on the base model."""
 
 import logging
+import random
+import time
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -9,7 +11,9 @@ import jax
 
 from t2t_jax import files, parallel
 from t2t_jax.config import Config
+from t2t_jax.data.prepared import Prepared
 from t2t_jax.errors import InputError
+from t2t_jax.training.lock import Busy
 from t2t_jax.training.run import prepare, train
 from t2t_jax.training.workdir import WorkFolder
 
@@ -81,11 +85,26 @@ def sweep_table3(
     if unknown := set(rows or ()).difference(*groups.values()):
         raise InputError(f"Table 3 has no row {min(unknown)!r}; its rows are {', '.join(configs)}")
     chosen = [name for name in configs if not rows or groups[name] & set(rows)]
-    parallel.on_first_host(lambda: prepare(base, root / "corpus", data_dir=data_dir))
+    parallel.on_first_host(lambda: _prepare_in_turn(base, root / "corpus", data_dir))
+    corpus = Prepared(WorkFolder(root / "corpus").data).manifest["files"]
     for name in chosen:
         work = WorkFolder(root / name)
-        if not (work.results.exists() and work.stored_config() == configs[name]):
+        finished = work.results.exists() and work.stored_config() == configs[name]
+        if not (finished and Prepared(work.data).manifest["files"] == corpus):
             log.info("row %s", name)
             train(configs[name], work.root, data_dir=data_dir, data_from=root / "corpus", test=False)
             jax.clear_caches()  # no row can use another's programs
     return [str(root / name) for name in chosen]
+
+
+def _prepare_in_turn(config: Config, folder: files.PathLike, data_dir: files.PathLike | None) -> object:
+    """Jobs that run other rows of the same sweep may start at the same time."""
+    told = False
+    while True:
+        try:
+            return prepare(config, folder, data_dir=data_dir)
+        except Busy:
+            if not told:
+                log.info("waiting for another job to prepare %s", folder)
+            told = True
+            time.sleep(random.uniform(1, 3))

@@ -21,7 +21,7 @@ class Cache(NamedTuple):
     """What the decoder keeps between steps, for W hypotheses a sentence.
 
     Step t fills the W slots from t·W, and slots never move: a hypothesis attends to those that its
-    ancestors filled. All of a sentence's hypotheses share its source memory.
+    ancestors filled. All of a sentence's hypotheses share its source memory. The fields are not public.
     """
 
     source: tuple[Memory, ...]  # one a layer

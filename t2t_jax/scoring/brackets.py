@@ -134,24 +134,25 @@ def score_trees(
 
 
 def evalb(
-    gold_path: files.PathLike,
-    test_path: files.PathLike,
-    params_path: files.PathLike | None = None,
+    gold: files.PathLike,
+    test: files.PathLike,
+    *,
+    params: files.PathLike | None = None,
     encoding: str | None = None,
     gold_tags: bool = False,
 ) -> dict[str, Any]:
     """`score_trees` for two files, each with one item a line or multi-line trees, or for .mrg folders."""
-    params = read_params(params_path) if params_path else COLLINS
-    gold, test = _read_items(gold_path, encoding), _read_items(test_path, encoding)
-    counts = f"{gold_path} has {len(gold)} items and {test_path} has {len(test)}"
-    for items, other in (gold, test), (test, gold):
+    settings = read_params(params) if params else COLLINS
+    right, found = _read_items(gold, encoding), _read_items(test, encoding)
+    counts = f"{gold} has {len(right)} items and {test} has {len(found)}"
+    for items, other in (right, found), (found, right):
         while len(items) > len(other) and items[-1] is _BLANK:
             items.pop()
-    if len(gold) != len(test):  # then blank lines can only be spacing
-        gold, test = ([item for item in items if item is not _BLANK] for items in (gold, test))
-    if len(gold) != len(test) or all(item is _BLANK for item in gold):
+    if len(right) != len(found):  # then blank lines can only be spacing
+        right, found = ([item for item in items if item is not _BLANK] for items in (right, found))
+    if len(right) != len(found) or all(item is _BLANK for item in right):
         raise InputError(f"{counts}; both need one tree for each sentence")
-    return score_trees(gold, test, params, gold_tags)
+    return score_trees(right, found, settings, gold_tags)
 
 
 def _read_items(path: files.PathLike, encoding: str | None) -> list[Tree | None]:

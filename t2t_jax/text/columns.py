@@ -41,7 +41,9 @@ def meanings(label: str, langs: Sequence[str] | None = None) -> set[str]:
     label = _key(label)
     if label not in known and (tag := re.search(r"\b([a-z]{2,3})-([a-z]{2}|han[st]|latn|cyrl)\b(?!-)", label)):
         label = label.replace(tag[0], tag[1]) if tag[1] in known.keys() - {"src", "tgt", "trg"} else label
-    words = [label] if label in known else [w for w in re.split(r"[-\s/():]+", label) if w and w not in _FILLER]
+    if (place := re.fullmatch(r"(\w{4,}) \((.*)\)", label)) and place[2] not in known:  # "German (Austria)"
+        label = place[1]
+    words = [label] if label in known else [w for w in _words(label) if w not in _FILLER]
     return {known[word] for word in words} if all(word in known for word in words) else set()
 
 
@@ -51,6 +53,9 @@ def choose_columns(
     """The source and target columns, from their labels (empty without a header) and the first rows."""
     listing = ", ".join(repr(label[:30]) if label else str(i) for i, label in enumerate(labels[:12], 1))
     named = [meanings(label, options.langs) for label in labels]
+    if options.langs and not any(named):  # these are labels for sure, so "de_sent" is enough
+        asked = set().union(*(meanings(code, options.langs) for code in options.langs))
+        named = [asked & {_MEANING.get(word, word) for word in _words(label)} for label in labels]
 
     def find(wanted: str) -> list[int]:
         exact = [i for i, label in enumerate(labels) if _key(label) == _key(wanted)]
@@ -79,12 +84,17 @@ def choose_columns(
         flag = "--langs or --columns A,B" if len(languages) > 1 else "--columns A,B"
         raise InputError(f"{where}: cannot tell which of {listing} are source and target; give {flag}")
     source, target = candidates
-    if source in second or target in first:
+    if second == [source] or first == [target]:
         return target, source
-    if len(languages) > 1:
-        message = "%s: reading %r as the source and %r as the target; --langs sets the direction"
-        logging.getLogger(__name__).warning(message, where, labels[source], labels[target])
+    if labels[source] and first != [source] and second != [target]:
+        message = "%s: reading %r as the source and %r as the target; %s sets the direction"
+        flag = "--langs" if len(languages) > 1 else "--columns"
+        logging.getLogger(__name__).warning(message, where, labels[source], labels[target], flag)
     return source, target
+
+
+def _words(label: str) -> list[str]:
+    return [word for word in re.split(r"[-\s/():]+|\b\.\b", _key(label)) if word]
 
 
 def _key(label: str) -> str:

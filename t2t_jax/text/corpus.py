@@ -1,6 +1,7 @@
 """Sentence pairs from two aligned files, or from one file that holds both sides."""
 
 import json
+import logging
 import os
 import re
 from collections import Counter
@@ -11,11 +12,11 @@ from typing import NamedTuple
 from t2t_jax.errors import InputError
 from t2t_jax.text.blocks import display_name
 from t2t_jax.text.columns import ReadOptions, choose_columns
-from t2t_jax.text.lines import read_text, split_lines
+from t2t_jax.text.lines import read_line_batches, read_text, split_lines
 from t2t_jax.text.markup import sgml_segments, tmx_units
 from t2t_jax.text.tables import SAMPLE_ROWS, table_pairs
 
-__all__ = ["FORMATS", "Pair", "ReadOptions", "read_aligned", "read_corpus", "read_sentences"]
+__all__ = ["FORMATS", "Pair", "ReadOptions", "read_aligned", "read_corpus", "read_sentence_batches"]
 
 FORMATS = ("text", "sgml", "tsv", "csv", "jsonl", "tmx")
 _PROLOGUE = r"\s*(<[?!](--.*?--|[^>]*)>\s*)*+"
@@ -53,24 +54,32 @@ def read_corpus(paths: Sequence[str], options: ReadOptions = ReadOptions()) -> I
                 f"{names} look like two tables; give each as a corpus of its own, "
                 "or --corpus-format text if they are aligned lines"
             )
-        rows = _align(paths, options.encoding, kind)
+        if options.langs and tuple(map(_suffix, paths)) == options.langs[::-1] != options.langs:
+            logging.getLogger(__name__).warning("%s: the source comes first, but --langs says the opposite", names)
+        rows = read_aligned(paths, options.encoding, kind)
         pairs = (Pair(source, target, line) for line, (source, target) in enumerate(rows, 1))
     if (first := next(pairs, None)) is None:
         raise InputError(f"{names}: no sentence pairs")
     yield from chain([first], pairs)
 
 
-def read_sentences(path: str | os.PathLike, encoding: str | None = None) -> Iterator[str]:
-    """Streams one side of a corpus: every line of plain text, or every segment of WMT's SGML."""
-    return _one_side(path, encoding, None)
+def read_sentence_batches(path: str, encoding: str | None = None, kind: str | None = None) -> Iterator[list[str]]:
+    """Streams one side of a corpus, plain or SGML, without waiting on a pipe for more than it has."""
+    batches = read_line_batches(path, encoding)
+    if not (first := next(batches, [])):
+        return
+    batches, kind = chain([first], batches), kind or _detect("\n".join(first))
+    if kind in (None, "text"):
+        yield from batches
+    else:
+        sentences = _sentences(chain.from_iterable(batches), display_name(path), kind)
+        yield from iter(lambda: list(islice(sentences, 2000)), [])
 
 
-def read_aligned(paths: Sequence[str], encoding: str | None = None) -> Iterator[tuple[str, ...]]:
+def read_aligned(
+    paths: Sequence[str], encoding: str | None = None, kind: str | None = None
+) -> Iterator[tuple[str, ...]]:
     """The sentences of several files side by side, less the blank lines that end them all."""
-    return _align(paths, encoding, None)
-
-
-def _align(paths: Sequence[str], encoding: str | None, kind: str | None) -> Iterator[tuple[str, ...]]:
     if list(paths).count("-") > 1:
         raise InputError("standard input can stand for only one of the files")
     sides = [_one_side(path, encoding, kind) for path in paths]
@@ -94,6 +103,10 @@ def _suffix(path: str | os.PathLike) -> str:
     return re.sub(r"\.(gz|bz2|xz|zip)$", "", os.fspath(path).lower()).rpartition(".")[2]
 
 
+def _detect(head: str) -> str | None:
+    return next((kind for kind, start in _SIGNATURES.items() if re.match(start, head[:8192], re.I | re.S)), None)
+
+
 def _open(path: str | os.PathLike, encoding: str | None) -> tuple[str | None, Iterator[str], Iterator[str]]:
     """The format that the content shows, and the content both as pieces and as lines; use either."""
     texts, pieces, size = read_text(path, encoding), [], 0
@@ -101,19 +114,23 @@ def _open(path: str | os.PathLike, encoding: str | None) -> tuple[str | None, It
         pieces.append(text)
         if (size := size + len(text)) > 4096:
             break
-    head = "".join(pieces)[:8192]
-    if not head:
+    if not (head := "".join(pieces)):
         raise InputError(f"{display_name(path)} is empty")
-    kind = next((kind for kind, start in _SIGNATURES.items() if re.match(start, head, re.I | re.S)), None)
     texts = chain(pieces, texts)
-    return kind, texts, chain.from_iterable(split_lines(texts, display_name(path)))
+    return _detect(head), texts, chain.from_iterable(split_lines(texts, display_name(path)))
 
 
 def _one_side(path: str | os.PathLike, encoding: str | None, kind: str | None) -> Iterator[str]:
     found, _, lines = _open(path, encoding)
-    kind, name = kind or found, display_name(path)
+    return _sentences(lines, display_name(path), kind or found)
+
+
+def _sentences(lines: Iterator[str], name: str, kind: str | None) -> Iterator[str]:
     if kind not in (None, "text", "sgml"):
-        raise InputError(f"{name} holds {str(kind).upper()}, but one side of a corpus is plain text or SGML")
+        raise InputError(
+            f"{name} holds {str(kind).upper()}, but one side of a corpus is plain text or SGML; "
+            "if its lines are sentences, give --corpus-format text"
+        )
     return sgml_segments(lines, name) if kind == "sgml" else lines
 
 
@@ -170,4 +187,11 @@ def _record_pairs(records: Iterator[Record], name: str, options: ReadOptions) ->
         rows = [[record.get(key, "") for key in keys] for _, record in sample]
         source, target = (keys[index] for index in choose_columns(keys, rows, options, name))
         for line, record in chain(sample, records):
-            yield record.get(source, ""), record.get(target, ""), line
+            yield _text(record, source), _text(record, target), line
+
+
+def _text(record: dict[str, str], key: str) -> str:
+    """Where one unit has de-DE and de-CH in place of the others' de, the first stands in."""
+    return record.get(key) or next(
+        (text for tag, text in record.items() if re.fullmatch(rf"{re.escape(key)}-[a-z]{{2}}", tag)), ""
+    )

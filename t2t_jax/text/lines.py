@@ -52,7 +52,7 @@ def split_lines(texts: Iterable[str], name: str) -> Iterator[list[str]]:
             if ending == "\r" and "\n" in line:
                 raise InputError(f"{name}, line {number}: ends with LF, but earlier lines end with CR")
         count += len(lines)
-        yield [line.rstrip("\r") for line in lines]
+        yield [line.rstrip("\r").lstrip("\ufeff") for line in lines]  # Joined files have a mark each.
 
 
 def _too_long(line: str) -> bool:

@@ -1,6 +1,7 @@
 """Pairs from TSV and CSV, as scripts and spreadsheets write them."""
 
 import csv
+import logging
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -24,6 +25,7 @@ def table_pairs(lines: Iterator[str], name: str, is_csv: bool, options: ReadOpti
     else:
         undecided = not options.format and not any('"' in line for line in head)
         rows = _bare_rows(chain(head, lines), separator, undecided)
+        rows = rows if options.format else _refusing_broken_cells(rows, name)
     rows = (row for row in rows if any(map(str.strip, row[1])))
     rows = dropwhile(lambda row: len(row[1]) == 1 or row[1][0] == "sep=", rows)  # Titles, and Excel's hint.
     sample = list(islice(rows, SAMPLE_ROWS))
@@ -52,6 +54,20 @@ def _bare_rows(lines: Iterable[str], separator: str, unwrap: bool) -> Iterator[R
         if unwrap and '""' in line:
             cells = [c[1:-1].replace('""', '"') if '""' in c and re.fullmatch(_QUOTED, c) else c for c in cells]
         yield number, cells
+
+
+def _refusing_broken_cells(rows: Iterable[Row], name: str) -> Iterator[Row]:
+    """A spreadsheet's quoted cell with a line break in it shows as an open quote and a row that is cut short."""
+    before: list[str] = []
+    for line, cells in rows:
+        opened = before and before[-1].startswith('"') and before[-1].count('"') % 2
+        if opened and 1 in (len(before), len(cells)) and cells[0].endswith('"'):
+            raise InputError(
+                f"{name}, line {line - 1}: a quoted cell seems to go on in the next line; give --corpus-format csv "
+                "if it does, or --corpus-format tsv if quotes are text"
+            )
+        before = cells.copy()
+        yield line, cells
 
 
 def _quoted_rows(lines: Iterable[str], separator: str, name: str) -> Iterator[Row]:
@@ -130,7 +146,8 @@ def _header_end(sample: list[Row], name: str, options: ReadOptions) -> int:
             break
     else:
         line, cells = sample[full[0]]
-        if options.header:
+        if options.header:  # It holds for every table of a run, and some may have none.
+            logging.getLogger(__name__).warning("%s: --header leaves out line %d, %.80r", name, line, cells)
             return full[0] + 1
         if not _may_be_header(cells, [sample[i][1] for i in full[1:]]):
             return 0

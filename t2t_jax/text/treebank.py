@@ -39,7 +39,7 @@ def _simplify(tree: Tree) -> Tree | None:
 def _read(path: files.PathLike, sections: str | None, encoding: str | None) -> Iterator[Tree]:
     root = files.path(path)
     if root.is_dir():
-        found = list(_tree_files(root))
+        found = list(tree_files(root))
         if not found:
             raise InputError(f"{root}: no .mrg files in this folder or below it")
     elif sections:
@@ -54,7 +54,7 @@ def _read(path: files.PathLike, sections: str | None, encoding: str | None) -> I
         yield from trees
 
 
-def _tree_files(folder: Path) -> Iterator[Path]:
+def tree_files(folder: Path) -> Iterator[Path]:
     try:
         entries = sorted((e for e in folder.iterdir() if not e.name.startswith(".")), key=str)
     except OSError as error:
@@ -63,7 +63,7 @@ def _tree_files(folder: Path) -> Iterator[Path]:
         if _TREE_FILE.fullmatch(entry.name):
             yield entry
         elif entry.is_dir():
-            yield from _tree_files(entry)
+            yield from tree_files(entry)
 
 
 def _in_sections(root: Path, found: list[Path], sections: str) -> list[Path]:

@@ -17,9 +17,13 @@ log = logging.getLogger(__name__)
 LEASE_SECONDS = 30.0
 
 
+class Busy(InputError):
+    """A live run holds the lock."""
+
+
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    busy = InputError(f"{folder}: another run is using this work folder")
+    busy = Busy(f"{folder}: another run is using this work folder")
     if files.is_remote(folder):
         with _lease(folder / "lock", busy):
             yield
@@ -36,7 +40,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _lease(file: Path, busy: InputError) -> Iterator[None]:
+def _lease(file: Path, busy: Busy) -> Iterator[None]:
     """A bucket has no locks. The holder keeps rewriting a file, and one that stops changing is free."""
 
     def read() -> bytes | None:

@@ -1,6 +1,7 @@
 """`metrics.jsonl` and the TensorBoard events."""
 
 import json
+import logging
 import math
 from pathlib import Path
 from typing import Any
@@ -50,7 +51,10 @@ class Metrics:
             self._board.flush()
             local, root = self._work.local, self._work.root
             for file in [local / FILE, *(local / "tensorboard").iterdir()] if local is not root else []:
-                files.copy(file, root / str(file.relative_to(local)))
+                try:
+                    files.copy(file, root / str(file.relative_to(local)))
+                except Exception as error:  # no reason to lose the checkpoint that comes next
+                    logging.getLogger(__name__).warning("could not upload %s: %s", file.name, error)
 
     def close(self) -> None:
         if self._board:

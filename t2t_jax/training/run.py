@@ -10,7 +10,8 @@ import jax
 
 from t2t_jax import files, parallel
 from t2t_jax.config import Config
-from t2t_jax.data.prepared import Prepared
+from t2t_jax.data.prepared import MANIFEST, Prepared
+from t2t_jax.data.sources import is_named
 from t2t_jax.data.summary import describe
 from t2t_jax.errors import InputError
 from t2t_jax.evaluation import grade, predict
@@ -22,6 +23,7 @@ from t2t_jax.translator import Translator
 from t2t_jax.weights.folder import Trained, load_average, load_model, save_model
 
 log = logging.getLogger(__name__)
+INHERITED = ("decode.", "data.langs", "data.task", "data.tags")
 
 
 def prepare(
@@ -33,7 +35,7 @@ def prepare(
 ) -> dict[str, dict[str, Any]]:
     """The data step alone, which starts no JAX backend. Returns a report for each split."""
     work = WorkFolder(workdir)
-    config, start = _adopt(config, init_from)
+    config, start = _adopt(config, work, init_from)
     with work.claim(config):
         return work.prepare(config, data_dir, start.vocabulary if start else None).report
 
@@ -58,8 +60,10 @@ def train(
     from t2t_jax.training.loop import Trainer  # Orbax is slow to load
 
     log.info(parallel.describe_devices())
+    if config.model.attention_kernel == "cudnn" and jax.default_backend() != "gpu":
+        raise InputError("model.attention_kernel = 'cudnn' needs a GPU")
     work, signals = WorkFolder(workdir), Signals()
-    config, start = _adopt(config, init_from)
+    config, start = _adopt(config, work, init_from)
     with contextlib.ExitStack() as stack:
         parallel.on_first_host(lambda: stack.enter_context(work.claim(config)))
         _check_hosts(config, work)
@@ -86,17 +90,25 @@ def train(
             "train_flops": progress.step * update_flops(config, len(data.vocabulary)),
         }
         parallel.on_first_host(lambda: files.write_json(work.results, results))
+        signals.check()
     return results
 
 
-def _adopt(config: Config, init_from: files.PathLike | None) -> tuple[Config, Trained | None]:
+def _adopt(config: Config, work: WorkFolder, init_from: files.PathLike | None) -> tuple[Config, Trained | None]:
+    """Completes `config` from the data that is already prepared, and from the model that the run starts with."""
+    if not is_named(config.data) and (work.data / MANIFEST).exists():
+        langs = Prepared(work.data).manifest["sources"]["langs"]
+        if langs and config.data.langs not in (None, langs):
+            raise InputError(f"{work.data}: was prepared for {langs}; for {config.data.langs}, name the data again")
+        config = config.replace({"data.langs": langs or config.data.langs})
     if init_from is None:
         return config, None
     start = load_model(files.path(init_from))
-    shape = {k: v for k, v in start.config.flat().items() if k.startswith("model.") and k not in FREE_SETTINGS}
+    theirs, own = start.config.flat(), config.flat(only_set=True)
+    shape = {k: v for k, v in theirs.items() if k.startswith("model.") and k not in FREE_SETTINGS}
+    unless_set = {k: v for k, v in theirs.items() if k.startswith(INHERITED) and own.get(k) is None}
     log.info("the model's shape and vocabulary are those of %s", init_from)
-    langs = config.data.langs or start.config.data.langs
-    return config.replace(shape | {"vocab.size": len(start.vocabulary), "data.langs": langs}), start
+    return config.replace(shape | unless_set | {"vocab.size": len(start.vocabulary)}), start
 
 
 def _check_hosts(config: Config, work: WorkFolder) -> None:

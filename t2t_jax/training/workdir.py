@@ -3,13 +3,14 @@
 import contextlib
 import hashlib
 import logging
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from t2t_jax import files
 from t2t_jax.config import Config, restore_config
 from t2t_jax.data.prepare import prepare_corpus
-from t2t_jax.data.prepared import Prepared
+from t2t_jax.data.prepared import Prepared, token_digests
 from t2t_jax.data.vocab import Vocabulary
 from t2t_jax.errors import InputError
 from t2t_jax.training.lock import locked
@@ -18,6 +19,10 @@ log = logging.getLogger(__name__)
 # The model's settings that trained weights do not depend on.
 FREE_SETTINGS = tuple(
     f"model.{key}" for key in ("dropout", "attention_dropout", "init_scale", "dtype", "attention_kernel")
+)
+# The settings that a finished run can change and still be what its config says.
+AFTERWARDS = re.compile(
+    r"data\.|decode\.|model\.(dtype|attention_kernel)|train\.(steps|.*_every|keep|average|micro|shard|max)"
 )
 
 
@@ -34,6 +39,12 @@ class WorkFolder:
     def stored_config(self) -> Config:
         return restore_config(files.read_json(self.config, "config")["config"], self.config)
 
+    def test_outputs(self) -> list[tuple[str, ...]]:
+        """The source, output and reference of each test sentence, once they have been scored."""
+        paths = [self.root / "outputs" / f"test.{kind}" for kind in ("src", "hyp", "ref")]
+        columns = [path.read_bytes().decode().split("\n")[:-1] if path.exists() else [] for path in paths]
+        return list(zip(*columns, strict=False))
+
     @contextlib.contextmanager
     def claim(self, config: Config) -> Iterator[None]:
         """Locks the folder, once it is known that nothing of the user's would be overwritten."""
@@ -49,7 +60,7 @@ class WorkFolder:
         self.local.mkdir(parents=True, exist_ok=True)
         with locked(self.root):
             if not self.config.exists():
-                self._store(config)
+                self._store(config, {})
             yield
 
     def prepare(
@@ -70,14 +81,14 @@ class WorkFolder:
         if shared and not steps:
             Prepared(shared).copy_to(self.data)
         downloads = files.path(data_dir) if data_dir else files.cache_folder() / "data"
-        prepared = prepare_corpus(config, self.data, self.local / ".scratch", downloads, vocabulary, frozen=bool(steps))
-        self._store(config)
+        frozen = files.read_json(self.config, "tokens")["tokens"] if steps else None
+        prepared = prepare_corpus(config, self.data, self.local / ".scratch", downloads, vocabulary, frozen)
+        self._store(config, token_digests(prepared.manifest))
         return prepared
 
-    def _store(self, config: Config) -> None:
-        files.write_json(
-            self.config, {"format_version": files.FORMAT_VERSION, "config": config.model_dump(mode="json")}
-        )
+    def _store(self, config: Config, tokens: dict[str, str]) -> None:
+        stored = {"format_version": files.FORMAT_VERSION, "config": config.model_dump(mode="json"), "tokens": tokens}
+        files.write_json(self.config, stored)
 
     def _check_resume(self, config: Config, step: int) -> None:
         old, new = self.stored_config().flat(), config.flat()
@@ -87,6 +98,8 @@ class WorkFolder:
             raise InputError(f"{self.root}: cannot resume, because {'; '.join(changes[key] for key in fixed)}")
         if config.train.steps < step:
             raise InputError(f"{self.root}: is already at step {step}, past train.steps = {config.train.steps}")
+        if config.train.steps == step and (late := [changes[key] for key in changes if not AFTERWARDS.match(key)]):
+            raise InputError(f"{self.root}: has finished, but {'; '.join(late)}; choose another --workdir")
         for key in changes:
             if not key.startswith("data."):
                 log.warning(changes[key])

@@ -75,6 +75,8 @@ class _KeepRegular:
         steps = sorted(checkpoint.step for checkpoint in checkpoints)
         spare = bool(steps) and steps[-1] % self.config.checkpoint_every != 0 and steps[-1] != self.config.steps
         kept = _last_regular(steps, self.config, self.config.keep_checkpoints + spare)
+        others = [step for step in reversed(steps) if step not in kept]  # as of an earlier checkpoint_every
+        kept += others[: max(0, self.config.keep_checkpoints - len(kept))]
         return [checkpoint.step in kept for checkpoint in checkpoints]
 
 

@@ -11,7 +11,6 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from t2t_jax import files
 from t2t_jax.config import Config, restore_config
-from t2t_jax.data.prepared import Prepared
 from t2t_jax.data.vocab import Vocabulary, load_vocabulary
 from t2t_jax.errors import InputError
 from t2t_jax.model.transformer import Params, Transformer, param_shapes
@@ -45,9 +44,9 @@ def load_model(folder: Path) -> Trained:
     if not (folder / CONFIG).exists():
         problem = f"it has no {CONFIG}" if folder.is_dir() else "there is no such folder"
         raise InputError(f"{folder}: is not a model folder or a work folder ({problem})")
-    if "model_type" in files.read_json(folder / CONFIG):
+    if "model_type" in (stored := files.read_json(folder / CONFIG)):
         raise InputError(f"{folder}: is in transformers' format; convert it with `t2t-jax import`")
-    if "weights" not in files.read_json(folder / CONFIG, "config") and not (folder / WEIGHTS).exists():
+    if "weights" not in stored and not (folder / WEIGHTS).exists():
         return load_model(folder / "model") if (folder / "model" / CONFIG).exists() else load_average(folder, 1)
     stored = files.read_json(folder / CONFIG, "config", "vocabulary", "weights")
     config, vocabulary = (
@@ -71,8 +70,9 @@ def load_average(folder: Path, last: int) -> Trained:
     """The mean of a work folder's last checkpoints (paper, section 6.1), or of all if it has fewer."""
     from t2t_jax.weights import checkpoints  # Orbax is slow to load
 
-    config = restore_config(files.read_json(folder / CONFIG, "config")["config"], folder / CONFIG)
+    stored = files.read_json(folder / CONFIG, "config", "tokens")
+    config = restore_config(stored["config"], folder / CONFIG)
     steps = checkpoints.steps_to_average(folder / "checkpoints", config.train, last)
-    vocabulary = Prepared(folder / "data").vocabulary
+    vocabulary = load_vocabulary(folder / "data", stored["tokens"])
     shapes = param_shapes(Transformer(config.model, len(vocabulary)))
     return Trained(config, vocabulary, checkpoints.mean_params(folder / "checkpoints", steps, shapes))

@@ -5,6 +5,7 @@ import hashlib
 import http.server
 import json
 import os
+import subprocess
 import threading
 import unicodedata
 from pathlib import Path
@@ -17,7 +18,7 @@ from t2t_jax import InputError
 from t2t_jax.data import multi30k
 from t2t_jax.data.demo import demo_pairs
 from t2t_jax.data.prepared import Prepared
-from tests.support import tiny_config, write_corpus
+from tests.support import spawn, tiny_config, write_corpus
 
 
 def prepare(corpus, folder, *overrides, **splits):
@@ -181,3 +182,29 @@ def test_the_pinned_sums_are_those_of_the_real_files(real_data):
     assert {
         name: hashlib.sha256((real_data / "multi30k" / name).read_bytes()).hexdigest() for name in multi30k.SHA256
     } == multi30k.SHA256
+
+
+def test_standard_input_is_never_taken_for_what_was_prepared_before(tmp_path):
+    for count in (3, 4):
+        process = spawn("prepare", "demo", "--workdir", tmp_path, "--train", "-", "--json", stdin=subprocess.PIPE)
+        text = "".join(f"{source}\t{target}\n" for source, target in demo_pairs("valid")[:count])
+        assert json.loads(process.communicate(text)[0])["train"]["pairs"] == count
+
+
+def test_prepared_data_keeps_its_languages_when_no_data_is_named(tmp_path):
+    config = tiny_config(write_corpus(tmp_path, 20))
+    t2t_jax.prepare(config, tmp_path / "run")
+    unnamed = config.replace({"data.dataset": None, "data.train": [], "data.langs": None})
+    t2t_jax.prepare(unnamed, tmp_path / "run")
+    assert t2t_jax.info(tmp_path / "run")["config"]["data"]["langs"] == "en-de"
+    with pytest.raises(InputError, match="was prepared for en-de"):
+        t2t_jax.prepare(unnamed.replace({"data.langs": "de-en"}), tmp_path / "run")
+
+
+def test_a_changed_treebank_folder_is_noticed(tmp_path):
+    config = t2t_jax.load_config("parsing_wsj", ["vocab.size=300"])
+    for count in (1, 2):
+        for section in range(2, 24):
+            (folder := tmp_path / "wsj" / f"{section:02}").mkdir(parents=True, exist_ok=True)
+            (folder / "a.mrg").write_text("( (S (NP (NN Rain)) (VP (VBZ falls))) )\n" * count)
+        assert t2t_jax.prepare(config, tmp_path / "run", data_dir=tmp_path / "wsj")["train"]["pairs"] == 20 * count

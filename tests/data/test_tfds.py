@@ -158,7 +158,7 @@ sys.exit(cli.main(sys.argv[2:]))
         (manual / name).write_bytes(content)
     args = ("prepare", "base_ende", "--set=vocab.size=400", "--data-dir", "gs://bucket/data", "--json", "--workdir")
     with serve_bucket() as bucket:
-        first, second = (bucket | {"XDG_CACHE_HOME": str(tmp_path / name), "EPATH_USE_TF": "0"} for name in "ab")
+        first, second = (bucket | {"XDG_CACHE_HOME": str(tmp_path / name)} for name in "ab")
         assert "TFDS prepares" in finish(spawn(manual, *args, tmp_path / "one", program=("-c", script), env=first))[1]
         out, log = finish(spawn(*args, tmp_path / "two", env=second))
     assert "TFDS prepares" not in log and json.loads(out)["train"]["pairs"] == 120

@@ -73,7 +73,7 @@ def test_labels_in_a_picture_stay_text(hostile_maps, tmp_path):
     import matplotlib
 
     with matplotlib.rc_context({"svg.fonttype": "none"}):
-        hostile_maps.save(tmp_path / "map.svg", "encoder", 2)
+        hostile_maps.save(tmp_path / "map.svg", kind="encoder", layer=2)
     assert set(HOSTILE) <= set(ElementTree.parse(tmp_path / "map.svg").getroot().itertext())
 
 

@@ -1,19 +1,22 @@
+import contextlib
 import json
 
 import pytest
 
 import t2t_jax
 from t2t_jax import InputError, load_config
+from t2t_jax.experiments import sweep
 from t2t_jax.experiments.report import summarize
 from t2t_jax.experiments.sweep import TABLE3, table3_configs
 from t2t_jax.model.cost import count_parameters
-from tests.support import tiny_command, write_corpus
+from t2t_jax.training.lock import locked
+from tests.support import tiny_command, tiny_config, write_corpus
 
 
 def test_on_the_papers_base_the_rows_have_the_papers_sizes():
     configs = table3_configs(load_config("base_ende"))
     sized = [name for name, row in TABLE3.items() if row.millions and name != "big"]
-    assert (len(configs), len(sized)) == (20, 11)
+    assert (len(configs), len(sized)) == (20, 10)
     for name in sized:
         count = count_parameters(t2t_jax.Transformer(configs[name].model, 40_960))
         assert count / 1e6 == pytest.approx(TABLE3[name].millions, abs=0.6)
@@ -35,6 +38,14 @@ def test_a_base_on_which_rows_collide_is_refused(override):
         table3_configs(load_config("table3_small", [override]))
 
 
+def test_a_job_waits_while_another_prepares_the_corpus(tmp_path, monkeypatch):
+    with contextlib.ExitStack() as other_job:
+        other_job.enter_context(locked(tmp_path))
+        monkeypatch.setattr("time.sleep", lambda _: other_job.close())
+        report = sweep._prepare_in_turn(tiny_config(write_corpus(tmp_path, 20)), tmp_path, None)
+    assert report["train"]["pairs"] == 20
+
+
 @pytest.mark.slow
 def test_chosen_rows_share_one_corpus_and_finished_ones_are_not_run_again(cli, tmp_path):
     corpus, settings = (write_corpus(tmp_path, 20), ("model.num_layers=3", "model.num_heads=8", "model.d_model=32"))
@@ -46,4 +57,6 @@ def test_chosen_rows_share_one_corpus_and_finished_ones_are_not_run_again(cli, t
     rows = json.loads(second.out)
     assert [(row["name"], row["paper_valid_bleu"]) for row in rows] == [("C-layers2", 23.7), ("E-learned", 25.7)]
     assert rows[0] == summarize(tmp_path / "t" / "C-layers2") and "test_bleu" not in rows[0]
+    write_corpus(tmp_path, 19)
+    assert "another corpus" in cli(*args, "--rows", "E", status=2).err
     assert "no row 'F'" in cli(*args, "--rows", "F", status=2).err

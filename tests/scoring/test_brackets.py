@@ -137,7 +137,8 @@ def test_the_evalb_sample_is_reproduced_sentence_by_sentence(real_data):
 
 
 def test_the_evalb_sample_gives_its_printed_summaries(real_data):
-    result = evalb(*(real_data / f"evalb/sample.{kind}" for kind in ("gld", "tst", "prm")))
+    gold, test, params = (real_data / f"evalb/sample.{kind}" for kind in ("gld", "tst", "prm"))
+    result = evalb(gold, test, params=params)
     lines = (real_data / "evalb/sample.rsl").read_text().splitlines()
     printed = [float(line.split("=")[1]) for line in lines if " = " in line and "Valid" not in line]
     keys = ["sentences", "errors", "skipped", "recall", "precision", "complete_match", "average_crossing"]

@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from t2t_jax.errors import InputError
-from t2t_jax.text.corpus import FORMATS, Pair, ReadOptions, read_aligned, read_corpus, read_sentences
+from t2t_jax.text.corpus import FORMATS, Pair, ReadOptions, read_aligned, read_corpus, read_sentence_batches
 
 PAIRS = [("A dog, running.", "Ein Hund; er läuft."), ('He said "no"', "Er sagte „nein“"), ("R&D <3", "F&E")]
 EN_DE = ("en", "de")
@@ -104,7 +104,7 @@ def test_a_corpus_can_come_from_a_pipe():
 
 def test_sgml_gives_its_segments(write):
     segments = '<seg id="1">R&D < 3 &amp; &copy=1</seg><SEG id=2></SEG>\n<seg id="3">\nb\n</seg><seg/>\n'
-    assert list(read_sentences(*write(SGML.format(segments)))) == ["R&D < 3 & &copy=1", "", "b", ""]
+    assert list(read_sentence_batches(*write(SGML.format(segments)))) == [["R&D < 3 & &copy=1", "", "b", ""]]
 
 
 ONE_FILE = {
@@ -122,6 +122,10 @@ ONE_FILE = {
     "csv in the other order": table([("Deutsch", "en_US"), *(pair[::-1] for pair in PAIRS)]),
     "csv with sides": table([("Target text", "Source text"), *(pair[::-1] for pair in PAIRS)]),
     "csv with more columns": table([("id", "source", "de", "fr", "en"), *((1, "web", b, "x", a) for a, b in PAIRS)]),
+    "csv with countries": table([("German (Germany)", "English (United States)"), *(pair[::-1] for pair in PAIRS)]),
+    "tsv from pandas": tsv([("translation.de", "translation.en"), *(pair[::-1] for pair in PAIRS)]),
+    "tsv joined with marks": "\ufeff" + tsv([EN_DE, PAIRS[0]]) + "\ufeff" + tsv([EN_DE, *PAIRS[1:]]),
+    "json with longer keys": jsonl({"de_sent": b, "lang_en": a} for a, b in PAIRS),
     "flat json": jsonl({"id": 1, "tgt": b, "src": a} for a, b in PAIRS),
     "nested json": jsonl({"id": "1", "translation": {"de": b, "en": a}} for a, b in PAIRS),
     "tmx": tmx(PAIRS),
@@ -169,6 +173,29 @@ def test_a_row_is_numbered_by_the_line_on_which_it_starts(write):
 def test_a_guessed_direction_is_logged(read, caplog):
     assert read(tmx([("x", "a")], ("de", "en"))) == [("a", "x")]
     assert "'en' as the source and 'de' as the target" in caplog.text
+
+
+def test_guesses_that_could_lose_or_reverse_a_pair_are_logged(read, tmp_path, caplog):
+    assert read(jsonl({"q": a, "r": b} for a, b in PAIRS), langs=EN_DE) == PAIRS
+    assert "'q' as the source and 'r' as the target; --columns" in caplog.text
+    assert read(tsv(PAIRS), header=True) == PAIRS[1:] and "--header leaves out line 1" in caplog.text
+    for name in "a.en", "a.de":
+        (tmp_path / name).write_text("x")
+    list(read_corpus([f"{tmp_path}/a.en", f"{tmp_path}/a.de"], ReadOptions(("de", "en"))))
+    assert "--langs says the opposite" in caplog.text
+
+
+@pytest.mark.parametrize("pair", [("Two lines", "Erste\nzweite"), ("First\nsecond", "Zwei Zeilen")])
+def test_a_cell_with_a_line_break_far_down_a_tsv_is_not_cut(read, pair):
+    content = table([("One", "Eins")] * 1200 + [pair], "\t", lineterminator="\n")
+    with pytest.raises(InputError, match=r"line 1201.*--corpus-format csv"):
+        read(content)
+    assert read(content, format="csv")[-1] == pair
+
+
+def test_a_tmx_unit_with_two_regions_keeps_the_first(read):
+    extra = '<tuv xml:lang="de-CH"><seg>x</seg></tuv></tu>'
+    assert read(tmx(PAIRS, ("en", "de-DE")).replace("</tu>", extra, 1), langs=EN_DE) == PAIRS
 
 
 def test_tmx_formatting_is_left_out(read):

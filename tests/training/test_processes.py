@@ -164,6 +164,14 @@ def test_an_error_in_the_data_reaches_every_host(tmp_path):
         assert "absent.tsv" in finish(process, 2)[1]
 
 
+def test_joining_other_hosts_leaves_sigterm_to_the_command(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pairs.tsv")
+    process = spawn(*tiny_command([pipe], tmp_path / "run"), *host_flags(1)[0])
+    with pipe.open("w"):  # opens once the data step reads it
+        process.terminate()
+        finish(process, 143)
+
+
 def test_slurm_tasks_find_each_other(command, tmp_path):
     port = int(host_flags(1)[0][1].rpartition(":")[2])
     job = {

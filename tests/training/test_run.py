@@ -12,6 +12,7 @@ from t2t_jax import InputError
 from t2t_jax.model.transformer import param_shapes
 from t2t_jax.training import loop
 from t2t_jax.training.lock import locked
+from t2t_jax.training.workdir import WorkFolder
 from t2t_jax.weights.checkpoints import mean_params, saved_steps
 from tests.support import assert_close, assert_same_run, logged, tiny_command, tiny_config, weights, write_corpus
 
@@ -113,6 +114,9 @@ def test_running_out_of_memory_names_the_setting(corpus, tmp_path, monkeypatch):
         ("model.d_ff=32", "model.d_ff was 24 and is now 32"),
         ("train.optimizer=muon", "train.optimizer was adam"),
         ("vocab.size=390", "vocab.size was 400"),
+        ("train.seed=1", "has finished, but train.seed was 0"),
+        ("model.dropout=0.3", "has finished, but model.dropout was 0.1"),
+        ("model.attention_kernel=cudnn", "needs a GPU"),
         ("train.steps=5", "already at step 10"),
     ],
 )
@@ -127,6 +131,33 @@ def test_resuming_on_another_corpus_is_refused_but_a_moved_one_is_fine(copy, tmp
     with pytest.raises(InputError, match=r"another corpus \(100 pairs, now 99\)"):
         t2t_jax.train(tiny_config(write_corpus(tmp_path, 99)), copy)
     assert t2t_jax.train(tiny_config(write_corpus(tmp_path, 100), "train.steps=12"), copy)["steps"] == 12
+
+
+def test_deleted_data_is_made_again_only_from_the_same_text(corpus, copy, trained, tmp_path):
+    shutil.rmtree(copy / "data")
+    with pytest.raises(InputError, match="another corpus"):
+        t2t_jax.prepare(tiny_config(write_corpus(tmp_path, 99)), copy)
+    assert t2t_jax.prepare(tiny_config(corpus), copy)["train"]["pairs"] == 100
+    shutil.copytree(trained / "data", copy / "data", dirs_exist_ok=True)
+    with pytest.raises(InputError, match="is not what the checkpoints were trained on"):
+        t2t_jax.prepare(tiny_config(corpus), copy)
+    with pytest.raises(InputError, match=r"vocab\.model: is damaged or was replaced"):
+        t2t_jax.average(copy)
+
+
+def test_another_interval_keeps_as_many_checkpoints(corpus, copy):
+    t2t_jax.train(tiny_config(corpus, "train.steps=11", "train.checkpoint_every=7"), copy)
+    assert saved_steps(copy / "checkpoints") == [10, 11]
+
+
+def test_init_from_brings_the_search_settings_that_the_config_leaves_out(corpus, trained, tmp_path):
+    config = t2t_jax.load_config("finetune", ["decode.alpha=0.6"]).replace({"data.train": [corpus]})
+    model = t2t_jax.load(trained)
+    model.config = model.config.replace({"decode.alpha": 1.0, "decode.length_penalty": "power"})
+    model.save(tmp_path / "model")
+    t2t_jax.prepare(config, tmp_path / "run", init_from=tmp_path / "model")
+    stored = WorkFolder(tmp_path / "run").stored_config()
+    assert (stored.decode.alpha, stored.decode.length_penalty, stored.data.langs) == (0.6, "power", "en-de")
 
 
 def test_init_from_starts_at_step_0_with_the_models_weights_and_vocabulary(corpus, trained, tmp_path):

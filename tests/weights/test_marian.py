@@ -233,7 +233,7 @@ def test_transformers_runs_an_exported_model_alike(transformers, translator, exp
 
 def run_ctranslate2(translator, folder, quantization="float32"):
     ctranslate2 = pytest.importorskip("ctranslate2")
-    translator.export(folder, "ctranslate2", quantization)
+    translator.export(folder, "ctranslate2", quantization=quantization)
     source, target = (sentencepiece.SentencePieceProcessor(str(folder / f"{s}.spm")) for s in ("source", "target"))
     return ctranslate2.Translator(str(folder), compute_type="float32"), source, target
 
