@@ -30,7 +30,10 @@ def wsj(tmp_path):
 
 
 def test_parsing_wsj_learns_the_standard_split_and_parses_any_sentence(cli, wsj, tmp_path):
-    learns = "--set=train.steps=100", "--set=train.learning_rate=0.01", "--set=train.checkpoint_every=99"
+    learns = [
+        f"--set=train.{x}" for x in ("steps=300", "warmup_steps=50", "learning_rate=0.02", "checkpoint_every=299")
+    ]
+    learns += ["--set=train.log_every=100", "--set=model.dropout=0", "--set=model.attention_dropout=0"]
     out = cli(
         "train", "parsing_wsj", "--workdir", tmp_path / "run", "--data-dir", wsj, *SHRUNKEN, *learns, "--json"
     ).out

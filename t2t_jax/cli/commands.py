@@ -64,13 +64,12 @@ def _describe_scores(scores: dict[str, Any]) -> str:
             "({sentences} sentences, {errors} errors, {skipped} skipped)"
         ).format(**scores)
 
-    def bleu(score: dict[str, Any]) -> str:
-        interval = " (95%: {:.2f} to {:.2f})".format(*score["bleu_interval"]) if "bleu_interval" in score else ""
-        return f"BLEU {score['bleu']:.2f}{interval}  {score['signature']}"
+    def bleu(score: dict[str, Any], key: str = "bleu", signature: str = "signature") -> str:
+        interval = " (95%: {:.2f} to {:.2f})".format(*ends) if (ends := score.get(f"{key}_interval")) else ""
+        return f"BLEU {score[key]:.2f}{interval}  {score[signature]}"
 
-    lines = [bleu(score) for score in (scores, *scores.values()) if isinstance(score, dict)]
-    if "sacrebleu" in scores:
-        lines.insert(0, bleu({"bleu": scores["sacrebleu"], "signature": scores["sacrebleu_signature"]}))
+    lines = [bleu(scores, "sacrebleu", "sacrebleu_signature")] if "sacrebleu" in scores else []
+    lines += [bleu(scores), *([bleu(scores["paper"])] if "paper" in scores else [])]
     return "\n".join([*lines, f"chrF {scores['chrf']:.2f}  ({scores['lines']} lines)"])
 
 

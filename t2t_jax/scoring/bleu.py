@@ -28,7 +28,8 @@ def score_translations(
 
     Gives `bleu`, `chrf`, `signature` and `lines`. In another style than "sacrebleu", `bleu` is that style's
     score, and `style`, `sacrebleu` and `sacrebleu_signature` are added. `confidence` adds `bleu_interval`,
-    the seeded bootstrap's 95% interval for `bleu`: the mean ± half-width that sacreBLEU prints.
+    the seeded bootstrap's 95% interval for `bleu`: the mean ± half-width that sacreBLEU prints. In another
+    style it adds `sacrebleu_interval` too.
     """
     if style not in STYLES:
         raise InputError(f"unknown BLEU style {style!r}; choose from {', '.join(STYLES)}")
@@ -43,7 +44,7 @@ def score_translations(
     if not hypotheses or not references:
         raise InputError(f"nothing to score: no {'references' if hypotheses else 'hypotheses'}")
 
-    result = _bleu(_standard_metric(lang), hypotheses, references, confidence and style == "sacrebleu")
+    result = _bleu(_standard_metric(lang), hypotheses, references, confidence)
     if style != "sacrebleu":
         outputs, *targets = (moses_tokenize(lines, style, lang) for lines in (hypotheses, *references))
         styled = _bleu(BLEU(tokenize="none", smooth_method="none", force=True), outputs, targets, confidence)
@@ -53,6 +54,7 @@ def score_translations(
             "style": style,
             "sacrebleu": result["bleu"],
             "sacrebleu_signature": result["signature"],
+            **({"sacrebleu_interval": result["bleu_interval"]} if confidence else {}),
         }
     return result | {"chrf": CHRF().corpus_score(hypotheses, references).score, "lines": len(hypotheses)}
 
