@@ -145,7 +145,7 @@ class Trainer:
             progress.unlogged = [0.0] * 4
             self.checkpoints.check()
             if not sys.stderr.isatty():
-                left = datetime.timedelta(seconds=round(progress.seconds * (train.steps / progress.step - 1)))
+                left = datetime.timedelta(seconds=round(seconds * (train.steps - progress.step) / train.log_every))
                 log.info("step %d/%d: %s, %s left", progress.step, train.steps, status, left)
 
     def _batches(self) -> Any:
