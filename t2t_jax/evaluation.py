@@ -1,16 +1,20 @@
 """Scores a model on a test set."""
 
 import functools
+import logging
 from collections.abc import Sequence
 from typing import Any
 
 from t2t_jax import files
 from t2t_jax.config import Config
 from t2t_jax.data.sources import Example, read_examples
+from t2t_jax.data.summary import FINDINGS
 from t2t_jax.scoring.bleu import score_translations
 from t2t_jax.scoring.brackets import score_trees
 from t2t_jax.text.trees import parse_tree
 from t2t_jax.translator import Translator
+
+log = logging.getLogger(__name__)
 
 
 def evaluate(
@@ -34,7 +38,10 @@ def score_corpus(translator: Translator, corpus: Sequence[files.PathLike] | file
 
 def _read(translator: Translator, corpus: Sequence[files.PathLike] | files.PathLike) -> list[Example]:
     paths = corpus if isinstance(corpus, list | tuple) else [corpus]
-    return list(read_examples([str(path) for path in paths], translator.config.data))
+    examples = list(read_examples([str(path) for path in paths], translator.config.data))
+    if lines := [each.line for each in examples if bool(each.source.strip()) != bool(each.target.strip())]:
+        log.warning("%d %s, the first at line %d", len(lines), FINDINGS["one_sided"][1], lines[0])
+    return examples
 
 
 def predict(translator: Translator, examples: Sequence[Example], **options: Any) -> list[str]:

@@ -100,11 +100,12 @@ def test_a_forced_prefix_is_kept(translator):
     assert forced.startswith("Wir wissen, dass 😀") and [free] == translator.translate(SOURCES[:1])
 
 
-def test_references_reach_the_scorer_unchanged(translator, tmp_path):
+def test_references_reach_the_scorer_unchanged(translator, tmp_path, caplog):
     references = [TARGETS[0] + " ½", "wort " * 300 + TARGETS[1], ""]
     corpus = write_corpus(tmp_path, list(zip(SOURCES, references, strict=False)))
     expected = t2t_jax.score_translations(translator.translate(SOURCES[:3]), references)
     assert t2t_jax.evaluate(translator, corpus) == expected and expected["lines"] == 3
+    assert "1 pairs have one empty side and are scored all the same, the first at line 3" in caplog.text
 
 
 def test_a_right_translation_scores_above_a_wrong_one(translator):

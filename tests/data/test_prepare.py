@@ -125,11 +125,14 @@ def test_the_report_warns_of_misalignment_identical_sides_and_test_overlap(tmp_p
     assert sound["warnings"] == [] and sound["source"]["tokens_per_word"] == 1
     assert sound["source"]["length_percentiles"]["100"] == 25 and len(sound["samples"]) == 3
 
-    test = write_corpus(tmp_path, [("new", "neu"), pairs[7]], "test")
+    test = write_corpus(tmp_path, [("new", "neu"), pairs[7], ("", ""), ("A title", " ")], "test")
     report = prepare(write_corpus(tmp_path, pairs + [("same", "same")] * 99), tmp_path / "run", test=test)
     assert "misaligned from about train.en:501" in report["train"]["warnings"][0]
     assert "99 pairs have identical sides, the first at train.en:1001" in report["train"]["warnings"][1]
-    assert report["test"]["warnings"] == ["1 source sentences also occur in training, the first at line 2"]
+    assert report["test"]["warnings"] == [
+        "1 source sentences also occur in training, the first at line 2",
+        "1 pairs have one empty side and are scored all the same, the first at line 4",
+    ]
 
 
 def test_a_folder_with_the_users_own_data_folder_is_not_taken_over(tmp_path):
