@@ -32,7 +32,10 @@ def path(location: PathLike) -> Path:
     os.environ.update({name: value for name, value in BUCKET_ENVIRONMENT.items() if name not in os.environ})
     import fsspec
     from etils import epath
+    from etils.epath import gpath
 
+    with contextlib.suppress(AttributeError):  # etils has read its variable already if TFDS or Orbax has used it
+        gpath._is_tf_installed.cache_clear()
     # By default a folder's listing is remembered for ever, which hides what other hosts write.
     fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
     return cast(Path, epath.Path(location))
