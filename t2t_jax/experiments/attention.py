@@ -51,7 +51,8 @@ class AttentionMaps:
         if not (rows := [(kind, i) for kind, i in rows if only_layer in (None, i + 1)]):
             raise InputError(f"the model has no {only_kind or 'such'} attention in layer {only_layer}")
         heads, side = self.encoder.shape[1], 0.16 * max(len(self.source), len(self.target))
-        size = heads * (side + 0.15) + 1, len(rows) * (side + 1.1)
+        margin = 0.4 + 0.08 * max(map(len, ["<start>", *self.source, *self.target]))  # inches, for the labels
+        size = heads * (max(side, 1.4) + 0.15) + margin, len(rows) * (side + margin)
         figure = require("matplotlib.figure", "plots").Figure(size, min(130, 8000 / max(size)), layout="constrained")
         for (kind, layer), panels in zip(rows, figure.subplots(len(rows), heads, squeeze=False), strict=True):
             queries, keys = self.labels(kind)

@@ -79,11 +79,12 @@ def test_japanese_without_mecab_counts_characters_and_says_so(monkeypatch, caplo
 @pytest.mark.parametrize("style", ["paper", "multi30k"])
 def test_other_styles_are_labelled_and_keep_the_standard_score(style):
     output, reference = ["Ein Mann im T-Shirt liest ein Buch."], ["Ein Mann im T-Shirt liest EIN Heft."]
-    standard = score_translations(output, reference)
+    standard = score_translations(output, reference, confidence=True)
     result = score_translations(output, reference, style=style, lang="de", confidence=True)
     assert result["style"] == style
     assert "not sacreBLEU" in result["signature"]
     assert (result["sacrebleu"], result["sacrebleu_signature"]) == (standard["bleu"], standard["signature"])
+    assert result["sacrebleu_interval"] == standard["bleu_interval"]
     assert result["bleu"] > standard["bleu"]
     assert result["bleu_interval"] == pytest.approx([result["bleu"]] * 2, abs=1e-3)
 
