@@ -42,8 +42,9 @@ class WorkFolder:
     def test_outputs(self) -> list[tuple[str, ...]]:
         """The source, output and reference of each test sentence, once they have been scored."""
         paths = [self.root / "outputs" / f"test.{kind}" for kind in ("src", "hyp", "ref")]
-        columns = [path.read_bytes().decode().split("\n")[:-1] if path.exists() else [] for path in paths]
-        return list(zip(*columns, strict=False))
+        if not all(path.exists() for path in paths):
+            return []
+        return list(zip(*(path.read_bytes().decode().removesuffix("\n").split("\n") for path in paths), strict=False))
 
     @contextlib.contextmanager
     def claim(self, config: Config) -> Iterator[None]:
