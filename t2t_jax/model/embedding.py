@@ -20,9 +20,12 @@ def sinusoidal_positions(positions: Int[Array, "..."], d_model: int) -> Float[Ar
 
 def look_up(table: Float[Array, "V D"], ids: Int[Array, "..."]) -> Float[Array, "... D"]:
     """table[ids], sharded as `ids` is, which an Explicit mesh must be told."""
-    sharding = jax.typeof(ids).sharding
-    explicit = sharding if any(sharding.spec) else None
-    return jnp.asarray(table).at[ids].get(mode="clip", out_sharding=explicit)
+    table, sharding = jnp.asarray(table), jax.typeof(ids).sharding
+    if not any(sharding.spec):
+        return table.at[ids].get(mode="clip")
+    # A table made outside the mesh must join it, or the gradient's scatter has no sharding to take.
+    table = jax.sharding.reshard(table, sharding.update(spec=jax.typeof(table).sharding.spec))
+    return table.at[ids].get(mode="clip", out_sharding=sharding)
 
 
 class Embedding(nn.Module):
