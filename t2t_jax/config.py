@@ -74,11 +74,12 @@ class ModelConfig(_Section):
 
 
 class VocabConfig(_Section):
-    """The joint SentencePiece vocabulary."""
+    """The joint vocabulary."""
 
     size: Count = 37_000
     sample_sentences: Count = 1_000_000
     file: str | None = None
+    unit: Literal["piece", "word"] = "piece"
 
 
 class DataConfig(_Section):

@@ -10,7 +10,7 @@ import numpy as np
 
 from t2t_jax import files, parallel
 from t2t_jax.config import Config
-from t2t_jax.data.vocab import SPACE, Vocabulary
+from t2t_jax.data.vocab import SPACE, Vocabulary, WordVocabulary
 from t2t_jax.decoding import brackets
 from t2t_jax.errors import InputError
 from t2t_jax.inference import Sampling, Search, score_ids, search_ids
@@ -50,6 +50,8 @@ class Translator:
 
     def export(self, folder: files.PathLike, format: str, *, quantization: str = "float32") -> None:
         """Writes a folder for "transformers" or for "ctranslate2", which can take "float16" or "int8"."""
+        if isinstance(self.vocabulary, WordVocabulary):
+            raise InputError(f"{format} cannot express vocab.unit = 'word'")
         trained = Trained(self.config, self.vocabulary, jax.device_get(self.params))
         if format == "ctranslate2":
             ctranslate2.export(trained, files.empty_folder(folder), quantization)

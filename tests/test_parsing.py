@@ -65,3 +65,18 @@ def test_parsing_semi_adds_a_second_corpus(cli, wsj, tmp_path):
     assert "F1" in cli(*args, "--train", tmp_path / "auto.mrg").out
     assert Prepared(tmp_path / "run" / "data").report["train"]["pairs"] == 100
     assert t2t_jax.load(tmp_path / "run").parse(["a b"])[0].words() == ["a", "b"]
+
+
+def test_parsing_small_reads_whole_words_and_is_no_translator(cli, tmp_path):
+    (tmp_path / "trees").write_text(trees(40))
+    shrunken = *SHRUNKEN, "--set=train.average_last=1"
+    cli("train", "parsing_small", "--workdir", tmp_path / "run", "--train", tmp_path / "trees", *shrunken)
+    parser = t2t_jax.load(tmp_path / "run" / "model")
+    assert len(parser.vocabulary.encode(["the unheard-of dog"])[0]) == 4
+    assert parser.parse(["the unheard-of dog"])[0].words() == ["the", "unheard-of", "dog"]
+    for format in ("transformers", "ctranslate2"):
+        with pytest.raises(t2t_jax.InputError, match=r"cannot express vocab\.unit"):
+            parser.export(tmp_path / format, format)
+    assert (
+        "can only parse" in cli("prepare", "demo", "--workdir", tmp_path / "a", "--set=vocab.unit=word", status=2).err
+    )

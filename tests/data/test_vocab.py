@@ -12,6 +12,7 @@ from t2t_jax import InputError, Vocabulary, train_vocabulary
 from t2t_jax.data.demo import demo_pairs
 from t2t_jax.data.packing import build_batch
 from t2t_jax.data.prepared import Prepared
+from t2t_jax.data.vocab import WordVocabulary
 from t2t_jax.text.clean import clean
 from tests.support import small_model, tiny_config, write_corpus
 
@@ -99,3 +100,18 @@ def test_an_impossible_size_or_a_foreign_file_is_refused():
         train_vocabulary(TEXT, 100)
     with pytest.raises(InputError, match="not a SentencePiece model"):
         Vocabulary(b"nonsense")
+
+
+def test_a_word_vocabulary_gives_each_word_one_token_by_itself_or_by_its_shape():
+    vocabulary = WordVocabulary.learn(["the dog , the dog , walking 1984 Oslo"], 200, ["(S", ")S", ","])
+    [ids] = vocabulary.encode(["The dog , talking 12 Paris </s> (S"])
+    assert [vocabulary.pieces[i] for i in ids] == ["the", "dog", ",", "x ing", "0 ", "Xx ", "<unk>", "<unk>", "</s>"]
+    assert not set(ids) & set(vocabulary.symbol_ids)
+    assert vocabulary.encode(["(S , )S"], "target") == [[2, 4, 3, 0]] and vocabulary.decode([2, 4, 3, 0]) == "(S , )S"
+
+
+def test_a_word_vocabulary_keeps_to_its_size():
+    text = [f"w{i} w{i} {chr(0x61 + i % 26)}{i}" for i in range(500)]
+    assert len(WordVocabulary.learn(text, 100, ["(S", ")S"])) == 100
+    with pytest.raises(InputError, match="no room for words"):
+        WordVocabulary.learn(text, 10, ["(S", ")S"])
