@@ -5,7 +5,7 @@ from typing import NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from t2t_jax.config import ModelConfig
 from t2t_jax.model.dense import Dense
@@ -15,8 +15,18 @@ from t2t_jax.model.dropout import Dropout
 class Memory(NamedTuple):
     """What a query can attend to."""
 
-    keys: Float[Array, "B H S d_k"]
+    keys: Float[Array, "B H d_k S"]  # Kᵀ, or each decoding step would transpose them all again
     values: Float[Array, "B H S d_v"]
+
+
+def write_memory(past: Memory, new: Memory, slot: Int[Array, ""] | int) -> Memory:
+    write = jax.lax.dynamic_update_slice_in_dim
+    return Memory(write(past.keys, new.keys, slot, axis=3), write(past.values, new.values, slot, axis=2))
+
+
+def grow_memory(memory: Memory, slots: int) -> Memory:
+    none, more = (0, 0), (0, slots - memory.values.shape[2])
+    return Memory(jnp.pad(memory.keys, (none, none, none, more)), jnp.pad(memory.values, (none, none, more, none)))
 
 
 def attention_weights(
@@ -59,7 +69,7 @@ class MultiHeadAttention(nn.Module):
         self.dropout = Dropout(config.attention_dropout)
 
     def memorize(self, x: Float[Array, "B S D"]) -> Memory:
-        return Memory(self.key(x), self.value(x))
+        return Memory(self.key(x).mT, self.value(x))
 
     def __call__(
         self,
@@ -69,7 +79,7 @@ class MultiHeadAttention(nn.Module):
         train: bool = False,
     ) -> Float[Array, "B T D"]:
         keys, values = memory if isinstance(memory, Memory) else self.memorize(memory)
-        queries = self.query(x)
+        queries, keys = self.query(x), keys.mT
         mask = None if mask is None else mask[:, None]
         if train and self.config.attention_kernel == "cudnn":
             q, k, v = (array.swapaxes(1, 2) for array in (queries, keys, values))

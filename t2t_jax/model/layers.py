@@ -4,11 +4,10 @@ import functools
 from collections.abc import Callable
 
 import flax.linen as nn
-import jax
 from jaxtyping import Array, Bool, Float, Int
 
 from t2t_jax.config import ModelConfig
-from t2t_jax.model.attention import Memory, MultiHeadAttention
+from t2t_jax.model.attention import Memory, MultiHeadAttention, write_memory
 from t2t_jax.model.dense import Dense, compute_dtype
 from t2t_jax.model.dropout import Dropout
 
@@ -94,8 +93,7 @@ class DecoderLayer(nn.Module):
         y = self.self_residual.enter(x)
         memory = self.self_attention.memorize(y)
         if past is not None:
-            write = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=slot, axis=2)
-            memory = jax.tree.map(write, past, memory)
+            memory = write_memory(past, memory, slot)
         x = self.self_residual(x, self.self_attention(y, memory, self_mask, train), train)
         y = self.cross_residual.enter(x)
         x = self.cross_residual(x, self.cross_attention(y, encoded, cross_mask, train), train)

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from t2t_jax.batch import Tokens, check_tokens, pad
 from t2t_jax.config import ModelConfig
-from t2t_jax.model.attention import Memory
+from t2t_jax.model.attention import Memory, grow_memory
 from t2t_jax.model.dropout import Dropout
 from t2t_jax.model.embedding import Embedding
 from t2t_jax.model.layers import DecoderLayer, EncoderLayer, layer_norm
@@ -35,12 +35,9 @@ class Cache(NamedTuple):
 
     def grow(self, max_length: int) -> "Cache":
         """Makes room for `max_length` steps in all. A step's attention costs as much for an empty slot."""
-        _, beams, slots = self.ancestors.shape
-
-        def pad(x: Array) -> Array:
-            return jnp.pad(x, [(0, max_length * beams - slots if axis == 2 else 0) for axis in range(x.ndim)])
-
-        return self._replace(target=jax.tree.map(pad, self.target), ancestors=pad(self.ancestors))
+        slots = max_length * self.ancestors.shape[1]
+        ancestors = jnp.pad(self.ancestors, ((0, 0), (0, 0), (0, slots - self.ancestors.shape[2])))
+        return self._replace(target=tuple(grow_memory(memory, slots) for memory in self.target), ancestors=ancestors)
 
 
 def same_sentence(queries: Tokens, keys: Tokens) -> Bool[Array, "B T S"]:
@@ -93,12 +90,11 @@ class Transformer(nn.Module):
 
     def start(self, source: Tokens, max_length: int, beam_size: int = 1) -> Cache:
         """Encodes one sentence a row, and makes room for `max_length` calls of `step`."""
-        encoded, slots = self.encode(source), max_length * beam_size
+        encoded, mask = self.encode(source), source.segments[:, None, :] > 0
         memories = tuple(layer.cross_attention.memorize(encoded) for layer in self.decoder)
-        mask = source.segments[:, None, :] > 0
-        target = jax.tree.map(lambda x: jnp.zeros_like(x[:, :, :1]).repeat(slots, axis=2), memories)
-        ancestors = jnp.zeros_like(mask[:, :, :1]).repeat(beam_size, axis=1).repeat(slots, axis=2)
-        return Cache(memories, mask, target, ancestors)
+        memories = jax.lax.optimization_barrier(memories)  # or XLA moves the keys' transpose into the search's loop
+        empty = tuple(Memory(keys[..., :0], values[:, :, :0]) for keys, values in memories)
+        return Cache(memories, mask, empty, mask[..., :0].repeat(beam_size, axis=1)).grow(max_length)
 
     def step(
         self, cache: Cache, previous: Int[Array, "B W"], position: Int[Array, ""] | int
