@@ -10,6 +10,7 @@ from itertools import chain, dropwhile, islice
 from t2t_jax.errors import InputError
 from t2t_jax.text.columns import ReadOptions, choose_columns, meanings
 
+log = logging.getLogger(__name__)
 SAMPLE_ROWS = 1000
 _QUOTED = r'"[^"\t]*+(?:""[^"\t]*+)*+"'
 Row = tuple[int, list[str]]  # The line on which it starts, and its cells.
@@ -147,9 +148,14 @@ def _header_end(sample: list[Row], name: str, options: ReadOptions) -> int:
     else:
         line, cells = sample[full[0]]
         if options.header:  # It holds for every table of a run, and some may have none.
-            logging.getLogger(__name__).warning("%s: --header leaves out line %d, %.80r", name, line, cells)
+            log.warning("%s: --header leaves out line %d, %.80r", name, line, cells)
             return full[0] + 1
-        if not _may_be_header(cells, [sample[i][1] for i in full[1:]]):
+        body = [sample[i][1] for i in full[1:]]
+        if not _may_be_header(cells, body):
+            if _are_titles(cells) and sum(map(_are_titles, body)) < len(body) / 2:
+                log.warning(
+                    "%s: line %d, %.80r, is read as a pair; if it is a header, give --header", name, line, cells
+                )
             return 0
     raise InputError(
         f"{name}, line {line}: cannot tell whether {', '.join(cells)[:60]!r} is a header or a pair; "
@@ -164,6 +170,11 @@ def _may_be_header(cells: list[str], body: list[list[str]]) -> bool:
     numbered = len(body) > 1 and not cells[0].isdigit() and all(row[0].isdigit() for row in body)
     sentences = sum(not (row[0][:1].islower() or _are_names(row)) for row in body)
     return numbered or (_are_names(cells) and sentences > len(body) / 2)
+
+
+def _are_titles(cells: list[str]) -> bool:
+    """Such as "Question" and "Our answer", which a short pair can look like too."""
+    return all(re.fullmatch(r"(\w+( \w+)?)?", cell.strip()) for cell in cells)
 
 
 def _are_names(cells: list[str]) -> bool:

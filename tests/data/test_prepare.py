@@ -74,6 +74,13 @@ def test_a_changed_file_is_noticed_though_size_and_time_are_the_same(tmp_path):
     assert stored_pairs(tmp_path / "run") == [("b a", "x y")]
 
 
+def test_leaving_out_the_test_set_that_was_prepared_draws_a_warning(tmp_path, caplog):
+    corpus = write_corpus(tmp_path, 5)
+    prepare(corpus, tmp_path / "run", test=corpus)
+    assert "give --test" not in caplog.text
+    assert prepare(corpus, tmp_path / "run")["test"]["pairs"] == 0 and "give --test" in caplog.text
+
+
 def test_unchanged_data_is_not_prepared_again(tmp_path, monkeypatch):
     corpus = write_corpus(tmp_path, 5)
     first = prepare(corpus, tmp_path / "run")

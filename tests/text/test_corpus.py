@@ -185,6 +185,19 @@ def test_guesses_that_could_lose_or_reverse_a_pair_are_logged(read, tmp_path, ca
     assert "--langs says the opposite" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("rows", "warns"),
+    [
+        ([("Question", "Our answer"), *PAIRS], True),
+        ([("Hi.", "Hallo."), *PAIRS], False),
+        ([("House", "Haus"), ("Tree", "Baum"), ("Ice cream", "Eis")], False),
+    ],
+)
+def test_a_first_row_of_bare_words_above_sentences_is_kept_with_a_warning(read, caplog, rows, warns):
+    assert read(table(rows), suffix=".csv") == rows
+    assert ("is read as a pair; if it is a header, give --header" in caplog.text) == warns
+
+
 @pytest.mark.parametrize("pair", [("Two lines", "Erste\nzweite"), ("First\nsecond", "Zwei Zeilen")])
 def test_a_cell_with_a_line_break_far_down_a_tsv_is_not_cut(read, pair):
     content = table([("One", "Eins")] * 1200 + [pair], "\t", lineterminator="\n")
