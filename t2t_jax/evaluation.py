@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Unpack
 
 from t2t_jax import files
 from t2t_jax.config import Config
@@ -12,7 +12,7 @@ from t2t_jax.data.summary import FINDINGS
 from t2t_jax.scoring.bleu import score_translations
 from t2t_jax.scoring.brackets import score_trees
 from t2t_jax.text.trees import parse_tree
-from t2t_jax.translator import Translator
+from t2t_jax.translator import SearchOptions, Translator
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ def evaluate(
     *,
     style: str | None = None,
     confidence: bool = False,
-    **options: Any,
+    **options: Unpack[SearchOptions],
 ) -> dict[str, Any]:
     """Translates or parses a corpus (two aligned files, or one) and scores it. `options` are the search's."""
     examples = _read(translator, corpus)
@@ -44,7 +44,7 @@ def _read(translator: Translator, corpus: Sequence[files.PathLike] | files.PathL
     return examples
 
 
-def predict(translator: Translator, examples: Sequence[Example], **options: Any) -> list[str]:
+def predict(translator: Translator, examples: Sequence[Example], **options: Unpack[SearchOptions]) -> list[str]:
     """A translation or a tree for each example."""
     sources = [example.source for example in examples]
     if translator.config.data.task == "parsing":

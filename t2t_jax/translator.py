@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict, Unpack
 
 import jax
 import numpy as np
@@ -35,6 +35,18 @@ class Translation(NamedTuple):
     ids: list[int]
 
 
+class SearchOptions(TypedDict, total=False):
+    """The keyword arguments of `Translator.search`."""
+
+    beam_size: int | None
+    alpha: float | None
+    length_penalty: str | None
+    nbest: int
+    sampling: Sampling | None
+    prefixes: Sequence[str] | None
+    first_line: int
+
+
 class Translator:
     """A config, a vocabulary and parameters, at work on this host's devices."""
 
@@ -60,7 +72,7 @@ class Translator:
         else:
             raise InputError(f"cannot export to {format} in {quantization}; only ctranslate2 is quantised")
 
-    def translate(self, sentences: Iterable[str], **options: Any) -> list[str]:
+    def translate(self, sentences: Iterable[str], **options: Unpack[SearchOptions]) -> list[str]:
         """One line for each sentence. The options are those of `search`."""
         return [best.text for best, *_ in self.search(sentences, **options)]
 
@@ -105,7 +117,7 @@ class Translator:
             parts[line].append([Translation(self.vocabulary.decode(i), float(s), float(p), i) for i, p, s in kept])
         return [[_join(rank) for rank in zip(*line, strict=False)] or [_join([])] for line in parts]
 
-    def parse(self, sentences: Iterable[str], **options: Any) -> list[Tree]:
+    def parse(self, sentences: Iterable[str], **options: Unpack[SearchOptions]) -> list[Tree]:
         """A well-formed tree over exactly the words of each tokenised sentence."""
         if self.config.data.task != "parsing":
             raise InputError("this model was trained to translate, not to parse")
@@ -155,7 +167,7 @@ class Translator:
                 encoded = encode(texts)
                 log.warning(
                     f"line {first_line + index} has {len(ids):,} tokens, more than the model's {limit}; "
-                    f"it is translated in {len(texts):,} pieces"
+                    f"it is taken in {len(texts):,} pieces"
                 )
             owners += [index] * len(texts)
             pieces += texts
