@@ -4,7 +4,7 @@ import pytest
 
 from t2t_jax import Config, InputError, info, load_config
 from t2t_jax.config import presets
-from t2t_jax.experiments.info import describe
+from t2t_jax.tools.info import describe
 
 
 @pytest.mark.parametrize(

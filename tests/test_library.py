@@ -101,7 +101,7 @@ def test_model_and_searches_run_under_vmap_and_pmap(transform):
 
 
 def test_model_and_searches_run_under_shard_map():
-    specs = {"in_specs": (parallel.WHOLE, parallel.ROWS, parallel.ROWS), "out_specs": parallel.ROWS}
+    specs = {"in_specs": (parallel.REPLICATED, parallel.ROWS, parallel.ROWS), "out_specs": parallel.ROWS}
     mapped = jax.shard_map(everything, mesh=parallel.make_mesh(jax.devices()), **specs)
     assert_close(jax.jit(mapped)(PARAMS, *BATCH), expected())
 

@@ -47,7 +47,7 @@ def _connect(args: Namespace) -> bool:
 
 
 def _load(args: Namespace) -> "t2t_jax.Translator":
-    from t2t_jax.parallel import use_device
+    from t2t_jax.parallel.cluster import use_device
 
     use_device(args.device)
     return t2t_jax.load(args.model)
@@ -87,7 +87,7 @@ def _each_batch(args: Namespace, convert: Callable[[list[str], int], list[str]])
 
 
 def run_train(args: Namespace) -> None:
-    from t2t_jax.training.workdir import WorkFolder
+    from t2t_jax.storage.work_folder import WorkFolder
 
     config = _run_config(args)
 
@@ -178,13 +178,13 @@ def run_average(args: Namespace) -> None:
 
 
 def run_info(args: Namespace) -> None:
-    from t2t_jax.experiments.info import describe
+    from t2t_jax.tools.info import describe
 
     _print(args, t2t_jax.info(args.config, args.set), describe)
 
 
 def run_plan(args: Namespace) -> None:
-    from t2t_jax.experiments.plan import describe
+    from t2t_jax.tools.plan import describe
 
     _print(args, t2t_jax.plan(t2t_jax.load_config(args.config, args.set), args.tpu), describe)
 
@@ -204,7 +204,7 @@ def run_attention(args: Namespace) -> None:
 
 
 def run_sweep(args: Namespace) -> None:
-    from t2t_jax.experiments.report import summarize
+    from t2t_jax.tools.report import summarize
 
     config, prints = _run_config(args), _connect(args)
     runs = t2t_jax.sweep_table3(config, args.workdir, rows=args.rows, data_dir=args.data_dir)

@@ -20,8 +20,11 @@ from t2t_jax.config import Config
 from t2t_jax.data.packing import Cursor, batches
 from t2t_jax.data.prepared import Prepared
 from t2t_jax.errors import InputError
+from t2t_jax.inference.translator import Translator
 from t2t_jax.model.transformer import Params
 from t2t_jax.progress import progress_bar
+from t2t_jax.storage.checkpoints import Checkpoints
+from t2t_jax.storage.work_folder import WorkFolder
 from t2t_jax.training.layout import choose_layout
 from t2t_jax.training.loss import LossSums
 from t2t_jax.training.metrics import Metrics
@@ -29,9 +32,6 @@ from t2t_jax.training.optimizer import make_schedule
 from t2t_jax.training.signals import Interrupted, Signals
 from t2t_jax.training.step import TrainState, build_training
 from t2t_jax.training.validation import validate
-from t2t_jax.training.workdir import WorkFolder
-from t2t_jax.translator import Translator
-from t2t_jax.weights.checkpoints import Checkpoints
 
 log = logging.getLogger(__name__)
 PREFETCH = 32  # enough batches to cover the packing of a window

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from t2t_jax import files
-from t2t_jax.training.workdir import WorkFolder
+from t2t_jax.storage.work_folder import WorkFolder
 
 FILE = "metrics.jsonl"
 

@@ -14,13 +14,13 @@ from t2t_jax.data.prepared import MANIFEST, Prepared
 from t2t_jax.data.sources import is_named
 from t2t_jax.data.summary import describe
 from t2t_jax.errors import InputError
-from t2t_jax.evaluation import grade, predict
+from t2t_jax.inference.evaluation import grade, predict
+from t2t_jax.inference.translator import Translator
 from t2t_jax.model.cost import count_parameters, update_flops
+from t2t_jax.storage.model_folder import Trained, load_average, load_model, save_model
+from t2t_jax.storage.work_folder import FREE_SETTINGS, WorkFolder
 from t2t_jax.training.signals import Signals
 from t2t_jax.training.validation import share
-from t2t_jax.training.workdir import FREE_SETTINGS, WorkFolder
-from t2t_jax.translator import Translator
-from t2t_jax.weights.folder import Trained, load_average, load_model, save_model
 
 log = logging.getLogger(__name__)
 INHERITED = ("decode.", "data.langs", "data.task", "data.tags")

@@ -89,7 +89,9 @@ def build_training(config: Config, vocab_size: int, mesh: Mesh, micro_batches: i
     def reduce(x: Array, spec: PartitionSpec) -> Array:
         return jax.lax.psum_scatter(x, parallel.AXIS, tiled=True) if any(spec) else jax.lax.psum(x, parallel.AXIS)
 
-    @jax.shard_map(mesh=mesh, in_specs=(specs, parallel.ROWS, parallel.WHOLE), out_specs=(specs, parallel.WHOLE))
+    @jax.shard_map(
+        mesh=mesh, in_specs=(specs, parallel.ROWS, parallel.REPLICATED), out_specs=(specs, parallel.REPLICATED)
+    )
     def summed_gradients(params: Params, batch: Batch, key: Array) -> tuple[Params, LossSums]:
         params = jax.tree.map(gather, params, specs)
         key = jax.random.fold_in(key, jax.lax.axis_index(parallel.AXIS))
@@ -103,7 +105,7 @@ def build_training(config: Config, vocab_size: int, mesh: Mesh, micro_batches: i
 
     return Training(
         jax.jit(start, out_shardings=shardings),
-        jax.jit(step, donate_argnums=0, out_shardings=(shardings, parallel.whole(mesh))),
+        jax.jit(step, donate_argnums=0, out_shardings=(shardings, parallel.replicated(mesh))),
         parallel.with_shardings(shapes, shardings),
     )
 

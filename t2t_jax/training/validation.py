@@ -7,9 +7,9 @@ from typing import TypeVar
 import jax
 
 from t2t_jax.data.sources import Example
-from t2t_jax.evaluation import grade, predict
+from t2t_jax.inference.evaluation import grade, predict
+from t2t_jax.inference.translator import MAX_SCORED_TOKENS, Translator
 from t2t_jax.training.signals import Signals
-from t2t_jax.translator import MAX_SCORED_TOKENS, Translator
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ import pytest
 
 import t2t_jax
 from t2t_jax.files import FORMAT_VERSION
-from t2t_jax.training.workdir import WorkFolder
+from t2t_jax.storage.work_folder import WorkFolder
 from tests.support import assert_close, logged
 
 

@@ -83,7 +83,7 @@ def test_the_step_under_pmap_equals_the_jit_step():
 
 @pytest.mark.parametrize("check_vma", [True, False])
 def test_the_step_under_shard_map_equals_the_jit_step(check_vma):
-    specs = {"in_specs": (parallel.WHOLE, parallel.ROWS, parallel.WHOLE), "out_specs": parallel.WHOLE}
+    specs = {"in_specs": (parallel.REPLICATED, parallel.ROWS, parallel.REPLICATED), "out_specs": parallel.REPLICATED}
     own = functools.partial(step, axis_name="data", micro_batches=2)
     mapped = jax.shard_map(own, mesh=parallel.make_mesh(jax.devices()), check_vma=check_vma, **specs)
     assert_close(jax.jit(mapped)(STATE, BATCH, KEY), expected())

@@ -19,8 +19,8 @@ from t2t_jax import parallel
 from t2t_jax.batch import Batch, Tokens
 from t2t_jax.config import Config
 from t2t_jax.errors import InputError
-from t2t_jax.experiments.hlo import program_cost
 from t2t_jax.model.cost import update_flops
+from t2t_jax.tools.hlo import program_cost
 from t2t_jax.training.layout import Layout, choose_layout
 from t2t_jax.training.step import build_training
 

@@ -9,10 +9,10 @@ from t2t_jax import files
 from t2t_jax.config import Config
 from t2t_jax.data.sources import Example, read_examples
 from t2t_jax.data.summary import FINDINGS
+from t2t_jax.inference.translator import SearchOptions, Translator
 from t2t_jax.scoring.bleu import score_translations
 from t2t_jax.scoring.brackets import score_trees
 from t2t_jax.text.trees import parse_tree
-from t2t_jax.translator import SearchOptions, Translator
 
 log = logging.getLogger(__name__)
 

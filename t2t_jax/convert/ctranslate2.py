@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from t2t_jax import files
+from t2t_jax.convert.marian import MAX_POSITIONS, NEVER, refuse, write_sentencepiece
 from t2t_jax.errors import InputError, require
 from t2t_jax.model.embedding import sinusoidal_positions
 from t2t_jax.model.transformer import Params
-from t2t_jax.weights.folder import Trained
-from t2t_jax.weights.marian import MAX_POSITIONS, NEVER, refuse, write_sentencepiece
+from t2t_jax.storage.model_folder import Trained
 
 
 def export(trained: Trained, folder: Path, quantization: str) -> None:

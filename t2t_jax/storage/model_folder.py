@@ -68,7 +68,7 @@ def check_params(params: Params, model: Transformer, file: Path) -> None:
 
 def load_average(folder: Path, last: int) -> Trained:
     """The mean of a work folder's last checkpoints (paper, section 6.1), or of all if it has fewer."""
-    from t2t_jax.weights import checkpoints  # Orbax is slow to load
+    from t2t_jax.storage import checkpoints  # Orbax is slow to load
 
     stored = files.read_json(folder / CONFIG, "config", "tokens")
     config = restore_config(stored["config"], folder / CONFIG)

@@ -140,7 +140,7 @@ def score_ids(
 
 
 def _on_each_device(function: Callable[..., Any], mesh: Mesh, params: Params, *rows: Any) -> Any:
-    specs = (parallel.WHOLE, *[parallel.ROWS] * len(rows))
+    specs = (parallel.REPLICATED, *[parallel.ROWS] * len(rows))
     return jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=parallel.ROWS, check_vma=False)(params, *rows)
 
 

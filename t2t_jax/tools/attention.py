@@ -13,8 +13,8 @@ from t2t_jax import files
 from t2t_jax.batch import pad
 from t2t_jax.data.vocab import SPACE
 from t2t_jax.errors import InputError, require
-from t2t_jax.experiments.page import fill
-from t2t_jax.translator import Translator
+from t2t_jax.inference.translator import Translator
+from t2t_jax.tools.page import fill
 
 MAX_TOKENS = 128
 KINDS = ("encoder", "decoder", "cross")

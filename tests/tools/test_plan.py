@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 
 import t2t_jax
-from t2t_jax import inference, parallel
-from t2t_jax.experiments.hlo import program_cost
-from t2t_jax.experiments.plan import _parse, compiler_environment, describe, trace_step
+from t2t_jax import parallel
+from t2t_jax.inference import batching
 from t2t_jax.model.transformer import param_shapes
+from t2t_jax.tools.hlo import program_cost
+from t2t_jax.tools.plan import _parse, compiler_environment, describe, trace_step
 from t2t_jax.training.layout import Layout
 from tests.support import ROOT
 
@@ -56,8 +57,8 @@ def trace_search(config, mesh):
     shapes, rows = param_shapes(model), jax.NamedSharding(mesh, parallel.ROWS)
     params = parallel.with_shardings(shapes, parallel.state_shardings(shapes, mesh, False))
     ids, numbers = (jax.ShapeDtypeStruct(shape, np.int32, sharding=rows) for shape in ((64, 16), (64,)))
-    search = inference.Search(model, config.decode, eos_id=0)
-    return inference.compiled_search.trace(search, mesh, params, t2t_jax.Tokens(ids, ids, ids), numbers, None)
+    search = batching.Search(model, config.decode, eos_id=0)
+    return batching.compiled_search.trace(search, mesh, params, t2t_jax.Tokens(ids, ids, ids), numbers, None)
 
 
 def test_the_training_step_and_the_search_lower_for_cuda():
@@ -105,8 +106,8 @@ def test_plan_compiles_the_training_step_with_the_tpu_compiler(tpu_python):
 @pytest.mark.slow
 def test_the_beam_search_compiles_with_the_tpu_compiler(tpu_python):
     script = """
-from t2t_jax.experiments.plan import slice_mesh
-from tests.experiments.test_plan import ONE_LAYER, t2t_jax, trace_search
+from t2t_jax.tools.plan import slice_mesh
+from tests.tools.test_plan import ONE_LAYER, t2t_jax, trace_search
 print(trace_search(t2t_jax.load_config("base_ende", ONE_LAYER), slice_mesh("v5e-8")).lower().compile().as_text())
 """
     program = tpu_python("-c", script)

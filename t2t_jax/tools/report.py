@@ -11,11 +11,11 @@ from typing import Any
 from t2t_jax import files
 from t2t_jax.config import Config, load_config
 from t2t_jax.errors import InputError, require
-from t2t_jax.experiments.info import info
-from t2t_jax.experiments.page import fill
-from t2t_jax.experiments.sweep import TABLE3
+from t2t_jax.storage.work_folder import WorkFolder
+from t2t_jax.tools.info import info
+from t2t_jax.tools.page import fill
+from t2t_jax.tools.sweep import TABLE3
 from t2t_jax.training.metrics import FILE, read_metrics
-from t2t_jax.training.workdir import WorkFolder
 
 Run = dict[str, Any]
 # BLEU on newstest2014 and training FLOPs, from the paper's Table 2.

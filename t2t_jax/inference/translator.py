@@ -10,17 +10,17 @@ import numpy as np
 
 from t2t_jax import files, parallel
 from t2t_jax.config import Config
+from t2t_jax.convert import ctranslate2, marian
 from t2t_jax.data.vocab import SPACE, Vocabulary, WordVocabulary
 from t2t_jax.decoding import brackets
 from t2t_jax.errors import InputError
-from t2t_jax.inference import Sampling, Search, score_ids, search_ids
+from t2t_jax.inference.batching import Sampling, Search, score_ids, search_ids
 from t2t_jax.model.transformer import Params, Transformer
+from t2t_jax.storage.model_folder import Trained, load_average, load_model, save_model
 from t2t_jax.text.clean import clean
 from t2t_jax.text.lines import MAX_LINE_BYTES
 from t2t_jax.text.split import split_line
 from t2t_jax.text.trees import Tree, delinearize, escape
-from t2t_jax.weights import ctranslate2, marian
-from t2t_jax.weights.folder import Trained, load_average, load_model, save_model
 
 log = logging.getLogger(__name__)
 MAX_SCORED_TOKENS = 4096
@@ -54,7 +54,7 @@ class Translator:
         self.config, self.vocabulary = config, vocabulary
         self.model = Transformer(config.model, len(vocabulary))
         self._mesh = parallel.make_mesh(jax.local_devices())
-        self.params = jax.device_put(params, parallel.whole(self._mesh))
+        self.params = jax.device_put(params, parallel.replicated(self._mesh))
 
     def save(self, folder: files.PathLike) -> None:
         """Writes a model folder."""

@@ -5,11 +5,11 @@ import pytest
 
 import t2t_jax
 from t2t_jax import InputError, load_config
-from t2t_jax.experiments import sweep
-from t2t_jax.experiments.report import summarize
-from t2t_jax.experiments.sweep import TABLE3, table3_configs
 from t2t_jax.model.cost import count_parameters
-from t2t_jax.training.lock import locked
+from t2t_jax.storage.lock import locked
+from t2t_jax.tools import sweep
+from t2t_jax.tools.report import summarize
+from t2t_jax.tools.sweep import TABLE3, table3_configs
 from tests.support import tiny_command, tiny_config, write_corpus
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import t2t_jax
 from t2t_jax import AttentionMaps, InputError
-from t2t_jax.experiments.report import summarize
+from t2t_jax.tools.report import summarize
 
 SENTENCE = "The dog has seen the cat."
 HOSTILE = ["<script>document.title='x'</script>", r"$\x$", '"{{maps}}&amp;']

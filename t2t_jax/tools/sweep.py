@@ -13,9 +13,9 @@ from t2t_jax import files, parallel
 from t2t_jax.config import Config
 from t2t_jax.data.prepared import Prepared
 from t2t_jax.errors import InputError
-from t2t_jax.training.lock import Busy
+from t2t_jax.storage.lock import Busy
+from t2t_jax.storage.work_folder import WorkFolder
 from t2t_jax.training.run import prepare, train
-from t2t_jax.training.workdir import WorkFolder
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from t2t_jax.data.prepare import prepare_corpus
 from t2t_jax.data.prepared import Prepared, token_digests
 from t2t_jax.data.vocab import Vocabulary
 from t2t_jax.errors import InputError
-from t2t_jax.training.lock import locked
+from t2t_jax.storage.lock import locked
 
 log = logging.getLogger(__name__)
 # The model's settings that trained weights do not depend on.
@@ -74,7 +74,7 @@ class WorkFolder:
         """Checks `config` against any checkpoints, prepares the data or copies `shared`, and stores `config`."""
         steps = []
         if self.checkpoints.exists():
-            from t2t_jax.weights.checkpoints import saved_steps  # Orbax is slow to load
+            from t2t_jax.storage.checkpoints import saved_steps  # Orbax is slow to load
 
             steps = saved_steps(self.checkpoints)
         if steps:

@@ -16,7 +16,7 @@ from t2t_jax.config import Config, ModelConfig
 from t2t_jax.data.vocab import MarianVocabulary
 from t2t_jax.errors import InputError, require
 from t2t_jax.model.transformer import Transformer
-from t2t_jax.weights.folder import Trained, check_params
+from t2t_jax.storage.model_folder import Trained, check_params
 
 log = logging.getLogger(__name__)
 Tensors = dict[str, np.ndarray]

@@ -1,0 +1,1 @@
+"""Weights in from Marian, and out to transformers and CTranslate2."""

@@ -1,0 +1,1 @@
+"""Uses a trained model: on batches of ids, on text, and on test sets."""

@@ -1,1 +1,0 @@
-"""Checkpoints, model folders and other toolkits' formats."""
