@@ -26,7 +26,9 @@ Options
   --runtime VERSION        Default: the one Google lists for JAX on TYPE
   --spot                   Rent preemptible capacity
   --service-account EMAIL  The workers' identity. Default: Compute Engine's
-  --retries N              Failures, other than preemptions, that train retries. Default: 3
+  --coordinator-port PORT  The port on which a pod's workers find each other. Default: 8482
+  --retries N              Failures that train retries, besides preemptions. Default: 3
+                           An error in the arguments, in joining or in finding the TPU is not retried
   --keep                   Leave the TPU when train ends
   --dry-run                Print the gcloud commands and run none
 
@@ -56,6 +58,7 @@ worker_run() {
   flock --wait 0.5 9 || { echo "a run is already going" >&2 && return 1; }
   rm -f status
   echo "$*" >arguments
+  echo "tpu.sh: starting" >>train.log
   (
     trap '' HUP
     (cd work && exec ../venv/bin/t2t-jax train "$@" --device tpu 9>&-) &
@@ -73,6 +76,15 @@ worker_status() {
     [[ $# == 0 || $(<arguments) == "$*" ]] || state=busy
   elif [[ -s status ]]; then
     state=exit-$(<status)
+    # t2t-jax lists its devices once it has read its arguments, joined the other workers and found the TPU.
+    # An error before that line would only come again.
+    if [[ $state == exit-2 ]] && awk '
+      /tpu.sh: starting$/ { started = 0; refused = 0 }
+      /^devices: / { started = 1 }
+      /^t2t-jax[a-z ]*: error: / { refused = 1 }
+      END { exit !(refused && !started) }' train.log; then
+      state=setup-error
+    fi
   fi
   echo "[$state] $HOSTNAME: $(tail -n 1 train.log 2>/dev/null)"
 }
@@ -205,6 +217,9 @@ train() {
     elif [[ $outcome == *exit-143* || $state =~ PREEMPTED|TERMINATED|REPAIRING ]]; then
       say "interrupted ($outcome); resuming"
       failures=0
+    elif [[ $outcome == *setup-error* ]]; then
+      code=2
+      break
     elif ((failures++ < retries)); then
       say "failed ($outcome); retry $failures of $retries"
     else # Status 2 was retried too, since a failed write or download also gives it.
@@ -218,7 +233,7 @@ train() {
   return "$code"
 }
 
-command='' name='' zone='' project='' type=v5e-8 runtime='' spot='' account='' retries=3 keep=0 dry_run=0
+command='' name='' zone='' project='' type=v5e-8 runtime='' spot='' account='' port='' retries=3 keep=0 dry_run=0
 while (($#)); do
   case $1 in
     -h | --help) usage && exit ;;
@@ -227,7 +242,7 @@ while (($#)); do
     --keep) keep=1 ;;
     --dry-run) dry_run=1 ;;
     --*=*) set -- "$1" "${1%%=*}" "${1#*=}" "${@:2}" ;;
-    --zone | --project | --type | --runtime | --service-account | --retries)
+    --zone | --project | --type | --runtime | --service-account | --coordinator-port | --retries)
       (($# > 1)) || die "$1 needs a value"
       printf -v "${1##*-}" %s "$2"
       shift
@@ -238,7 +253,7 @@ while (($#)); do
   shift
 done
 
-arguments=("$@") workdir=''
+arguments=("$@" ${port:+--coordinator-port "$port"}) workdir=''
 while (($#)); do
   case $1 in
     --workdir) workdir=${2-} ;;
@@ -260,6 +275,8 @@ case $command in
 esac
 [[ $name && $zone ]] || die "$command needs NAME and --zone"
 [[ $retries =~ ^(0|[1-9][0-9]*)$ ]] || die "--retries needs a number"
+[[ ! $port ]] || { [[ $port =~ ^[1-9][0-9]{0,4}$ ]] && ((port <= 65535)); } ||
+  die "--coordinator-port needs a number from 1 to 65535"
 [[ $command != train || $workdir == gs://* ]] || ((keep)) ||
   die "$workdir would be deleted with the TPU: use a gs:// folder, or --keep"
 ((dry_run)) || command -v gcloud >/dev/null || die "gcloud is not on PATH"

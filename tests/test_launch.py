@@ -9,6 +9,11 @@ from pathlib import Path
 
 import pytest
 
+from t2t_jax.parallel import describe_devices
+from tests.bucket import serve_bucket
+from tests.nvidia_smi import MACHINES, install_nvidia_smi
+from tests.support import ROOT, finish, spawn
+
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the workers' commands need Linux")
 
 LAUNCH = Path(__file__).parents[1] / "launch"
@@ -55,6 +60,7 @@ cd "$CLOUD" && worker=${WORKER-0}
 printf '%s\n' "$@" >"arguments.$worker"
 echo "${CUDA_VISIBLE_DEVICES-all}" >gpus
 starts=0 && [[ -f starts.$worker ]] && starts=$(<"starts.$worker")
+for path in ${WRITES-}; do mkdir -p "${path%/*}" && : >"$path"; done
 read -ra fates <<<"$FATES"
 trap 'echo saved >"checkpoint.$worker"; exit 143' TERM
 [[ ${fates[starts]} == peer-dies ]] && trap '' TERM
@@ -64,6 +70,8 @@ while [[ $WORKER ]] && ! grep -qsx $((starts + 1)) "starts.$((1 - worker))"; do 
 case ${fates[starts]}:$worker in
   preempted:0) echo PREEMPTED >state.new && mv state.new state ;;
   deleted:0) rm state ;;
+  refused:*) echo "$REFUSAL" && exit 2 ;;
+  failed-later:*) echo "$DEVICES" && echo "t2t-jax: error: a checkpoint could not be saved" && exit 2 ;;
   peer-dies:0) exit 1 ;;
   peer-dies:1 | endless:*) until [[ -f finish ]]; do sleep 20; done ;;
   preempted:1 | deleted:1) while grep -qs READY state; do sleep 5; done; exit 143 ;;
@@ -82,8 +90,8 @@ STAND_INS = {
           "-c "*) exit "${OLD_PYTHON-0}" ;;
           "-m venv "*) mkdir -p "$3/bin" && cp "$0" "$3/bin/python" ;;
           "-m pip install --quiet --target uv uv") mkdir -p uv/bin && cp "$PATH/uv" uv/bin ;;
-          "-m pip install --editable "*"[cuda,wmt]")
-            cp "$PATH/t2t-jax" "${0%/*}" && echo pip >>"$CLOUD/events" ;;
+          "-m pip install --editable "*"[cuda,wmt]" | "-m pip install --editable "*"[cuda12,wmt]")
+            cp "$PATH/t2t-jax" "${0%/*}" && echo pip >>"$CLOUD/events" && echo "[${5##*[}" >"$CLOUD/extras" ;;
           *) exit 64 ;;
         esac""",
     "uv": r"""
@@ -161,6 +169,34 @@ def test_only_failures_use_up_retries_and_the_tpu_is_deleted_however_the_run_end
     assert f"worker 1, start {starts - 1}" in output
 
 
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        "t2t-jax: error: gave up after 600 s of waiting for the other hosts of this Cloud TPU job on port 8482",
+        "t2t-jax: error: --device tpu: JAX finds only cpu; is the 'tpu' extra installed?",
+        "t2t-jax train: error: argument --set: expected one argument (see --help)",
+    ],
+)
+def test_a_set_up_error_is_shown_and_not_retried(cloud, refusal):
+    assert refusal in cloud.tpu("train", FATES="refused 0", REFUSAL=refusal, status=2)
+    assert cloud.starts() == [1, 1]
+    assert cloud.lines("events") == ["create", "delete"]
+
+
+def test_each_start_is_judged_by_its_own_log(cloud):
+    cloud.env |= {"DEVICES": describe_devices(), "REFUSAL": "t2t-jax: error: no such setting"}
+    cloud.tpu("train", "--keep", FATES="failed-later refused 2 0", status=2)
+    assert cloud.starts() == [2, 2]
+    cloud.tpu("train", FATES="failed-later refused 2 0")
+    assert cloud.starts() == [4, 4]
+
+
+def test_the_chosen_port_reaches_every_worker(cloud):
+    cloud.tpu("train", "--coordinator-port", "9000", FATES="0")
+    expected = ["train", *TRAIN, "--coordinator-port", "9000", "--device", "tpu"]
+    assert cloud.lines("arguments.0") == cloud.lines("arguments.1") == expected
+
+
 def test_worker_that_hangs_after_its_peer_dies_is_killed_before_the_restart(cloud):
     cloud.tpu("train", "--keep", FATES="peer-dies 0")
     assert cloud.starts() == [2, 2]
@@ -234,6 +270,7 @@ def test_tpu_dry_run_prints_every_step_and_needs_no_gcloud(cloud, kind, flags):
         ([], ["mine.toml", "--workdir", "gs://b/a"], "configs/"),
         (["--type", "v9-8"], TRAIN, "--runtime"),
         (["--retries", "many"], TRAIN, "needs a number"),
+        (["--coordinator-port", "70000"], TRAIN, "from 1 to 65535"),
         (["--set", "train.steps=3"], TRAIN, "go after --"),
     ],
 )
@@ -260,11 +297,93 @@ def test_gpu_script_creates_nothing_in_a_dry_run_or_with_an_old_python(cloud):
     assert not venv.exists()
 
 
+@pytest.mark.parametrize("machine", [name for name in MACHINES if MACHINES[name].extra])
+def test_gpu_script_installs_the_extra_that_the_driver_and_every_gpu_can_run(cloud, machine):
+    install_nvidia_smi(cloud.folder / "bin", machine)
+    cloud.launch("gpu.sh", "--venv", cloud.folder / "venv", *TRAIN, FATES="0")
+    assert cloud.lines("extras") == [f"[{MACHINES[machine].extra},wmt]"]
+
+
+def test_gpu_script_refuses_a_driver_too_old_for_jax_unless_told_what_to_install(cloud):
+    install_nvidia_smi(cloud.folder / "bin", "ancient driver")
+    venv = cloud.folder / "venv"
+    assert "driver 470.256.02 is too old" in cloud.launch("gpu.sh", "--venv", venv, *TRAIN, status=2)
+    assert "cuda or cuda12" in cloud.launch("gpu.sh", "--venv", venv, "--extra", "tpu", *TRAIN, status=2)
+    assert not venv.exists()
+    cloud.launch("gpu.sh", "--venv", venv, "--extra", "cuda12", *TRAIN, FATES="0")
+    assert cloud.lines("extras") == ["[cuda12,wmt]"]
+
+
+def test_gpu_script_refuses_an_environment_whose_cuda_the_machine_cannot_run(cloud):
+    venv = cloud.folder / "Ann's [venv]"
+    (venv / "lib/python3.12/site-packages/jax_cuda13_plugin").mkdir(parents=True)
+    install_nvidia_smi(cloud.folder / "bin", "new")
+    cloud.launch("gpu.sh", "--venv", venv, *TRAIN, FATES="0")
+    install_nvidia_smi(cloud.folder / "bin", "V100")
+    assert "needs the cuda12 extra" in cloud.launch("gpu.sh", "--venv", venv, *TRAIN, status=2)
+
+
+@pytest.mark.parametrize(("machine", "extras"), [(None, "export"), ("new", "cuda,export"), ("V100", "cuda12,export")])
+def test_benchmarks_pick_the_same_extra(cloud, machine, extras):
+    checkout = cloud.folder / "checkout"
+    shutil.copytree(LAUNCH, checkout / "launch")
+    for folder in ("benchmarks", "scripts"):
+        (checkout / folder).mkdir()
+    shutil.copy(ROOT / "benchmarks/run", checkout / "benchmarks")
+    (checkout / "scripts/setup").write_text('#!/bin/sh\necho "$1" && exit 64\n')
+    (checkout / "scripts/setup").chmod(0o755)
+    if machine:
+        install_nvidia_smi(cloud.folder / "bin", machine)
+    assert cloud.launch(checkout / "benchmarks/run", status=64) == f"{extras}\n"
+
+
+def slurm_job(cloud, workdir, status=143, state="RUNNING", **env):
+    job = {"FATES": str(status), "SLURM_JOB_ID": "7", "JOB_STATE": state}
+    return cloud.launch("slurm.sbatch", "base_ende", "--workdir", workdir, status=status, **job, **env)
+
+
 @pytest.mark.parametrize(
     ("status", "state", "events"),
     [(143, "RUNNING", ["requeue 7"]), (143, "COMPLETING", []), (0, "RUNNING", []), (2, "RUNNING", [])],
 )
 def test_slurm_job_requeues_only_after_the_time_limit_warning(cloud, status, state, events):
-    cloud.launch("slurm.sbatch", *TRAIN, status=status, FATES=str(status), SLURM_JOB_ID="7", JOB_STATE=state)
+    workdir = cloud.folder / WORKDIR.removeprefix("gs://bucket/")
+    workdir.symlink_to(cloud.folder / "run")
+    slurm_job(cloud, workdir, status, state, WRITES="run/checkpoints/3/params")
     assert cloud.lines("events") == events
-    assert cloud.lines("arguments.0") == ["train", *TRAIN, "--device", "gpu"]
+    assert cloud.lines("arguments.0") == ["train", "base_ende", "--workdir", str(workdir), "--device", "gpu"]
+
+
+@pytest.mark.parametrize(
+    ("before", "written", "requeued"),
+    [
+        ("", "", False),
+        ("", "config.json .scratch/spool", False),
+        ("", "data/manifest.json", True),
+        ("data/manifest.json", "metrics.jsonl", False),
+        ("data/manifest.json", "checkpoints/1/params", True),
+        ("data/manifest.json checkpoints/90/params", "metrics.jsonl", False),
+        ("data/manifest.json checkpoints/90/params", "checkpoints/100.orbax-checkpoint-tmp/params", False),
+        ("data/manifest.json checkpoints/90/params", "checkpoints/100/params", True),
+    ],
+)
+def test_slurm_job_requeues_only_after_progress(cloud, before, written, requeued):
+    for name in before.split():
+        (cloud.folder / "run" / name).parent.mkdir(parents=True, exist_ok=True)
+        (cloud.folder / "run" / name).touch()
+    output = slurm_job(cloud, "~/run", WRITES=" ".join(f"run/{name}" for name in written.split()))
+    assert cloud.lines("events") == (["requeue 7"] if requeued else [])
+    assert ("Raise --time" in output) != requeued
+
+
+@pytest.mark.slow
+def test_slurm_job_sees_progress_in_a_bucket(cloud):
+    write = "import sys; from t2t_jax import files; files.write(sys.argv[1], '')"
+    (cloud.folder / "bin/python3").write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} "$@"\n')
+    (cloud.folder / "bin/t2t-jax").write_text(f'#!/bin/sh\npython3 -c "{write}" "$4/$WRITES"\nexit 143\n')
+    with serve_bucket() as bucket:
+        cloud.env |= bucket | {"PYTHONPATH": str(ROOT)}
+        finish(spawn("gs://bucket/run/data/manifest.json", program=("-c", write), env=bucket))
+        assert "not requeued" in slurm_job(cloud, "gs://bucket/run", WRITES="checkpoints/5/params")
+        slurm_job(cloud, "gs://bucket/run", WRITES="checkpoints/5/commit_success.txt")
+    assert cloud.lines("events") == ["requeue 7"]
