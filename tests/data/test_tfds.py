@@ -5,6 +5,9 @@ import hashlib
 import http.server
 import io
 import json
+import re
+import shutil
+import subprocess
 import tarfile
 import threading
 
@@ -12,10 +15,11 @@ import pytest
 
 import t2t_jax
 from t2t_jax import InputError
+from t2t_jax.data import tfds as our_tfds
 from t2t_jax.data.demo import demo_pairs
 from t2t_jax.data.prepared import Prepared
 from tests.bucket import serve_bucket
-from tests.support import TINY, finish, spawn
+from tests.support import ROOT, TINY, finish, spawn
 
 pytestmark = pytest.mark.slow
 PAIRS = demo_pairs("valid") + demo_pairs("test")
@@ -142,6 +146,66 @@ def test_a_failed_download_or_a_wrong_name_says_what_to_do(stand_in, tmp_path):
             t2t_jax.prepare(
                 t2t_jax.load_config("base_ende", [f"data.dataset={name}"]), tmp_path / "run", data_dir=tmp_path
             )
+
+
+@pytest.mark.parametrize("dataset", ["wmt14_translate/fr-en", "wmt15_translate/fr-en"])
+def test_too_little_memory_for_giga_fren_is_refused_before_the_download(stand_in, tmp_path, monkeypatch, dataset):
+    config = t2t_jax.load_config("base_enfr", [f"data.dataset={dataset}"])
+    monkeypatch.setattr(our_tfds, "available_memory", lambda: 16e9)
+    with pytest.raises(InputError, match=r"^preparing .* about 35 GB of memory, .* 16 GB are available"):
+        t2t_jax.prepare(config, tmp_path / "run", data_dir=tmp_path / "tfds")
+    assert not (tmp_path / "tfds" / "downloads").exists()
+
+
+@pytest.mark.parametrize(("memory", "skip_check"), [(64e9, ""), (16e9, "1")])
+def test_the_memory_need_is_stated_where_the_download_goes_ahead(
+    stand_in, tmp_path, monkeypatch, caplog, memory, skip_check
+):
+    monkeypatch.setattr(our_tfds, "available_memory", lambda: memory)
+    monkeypatch.setenv("T2T_JAX_SKIP_MEMORY_CHECK", skip_check)
+    with caplog.at_level("INFO", "t2t_jax"), pytest.raises(InputError, match="DownloadError"):  # nothing is served
+        our_tfds.locate("wmt14_translate/fr-en", tmp_path)
+    assert "about 35 GB of memory" in caplog.text
+
+
+def test_without_array_record_as_on_macos_the_set_is_prepared_as_tfrecord(tfds, stand_in, tmp_path):
+    script = """
+import sys
+sys.modules["array_record"] = None
+import tensorflow_datasets as tfds
+from t2t_jax import cli
+tfds.builder_cls("wmt14_translate").url_infos.clear()
+sys.exit(cli.main(sys.argv[1:]))
+"""
+    stand_in(archives("de"), tmp_path / "downloads" / "manual")
+    args = ("prepare", "base_ende", "--set=vocab.size=400", "--data-dir", tmp_path, "--workdir", tmp_path / "run")
+    finish(spawn(*args, program=("-c", script)))
+    assert pairs_of(tmp_path / "run", "test") == sorted(PAIRS[-30:])
+    assert list(tmp_path.glob("wmt14_translate/de-en/*/*-train.tfrecord-*"))
+
+
+@pytest.mark.parametrize("lang", ["de", "fr"])
+def test_the_manual_puts_the_test_outputs_in_the_official_order(stand_in, real_data, tmp_path, lang):
+    """The references stand in for translations, so the result must be the official references."""
+    stand_in(archives(lang, real_data / "wmt"), tmp_path / "downloads" / "manual")
+    config = t2t_jax.load_config(f"base_en{lang}", ["vocab.size=400"])
+    t2t_jax.prepare(config, tmp_path / "run", data_dir=tmp_path)
+    examples = Prepared(tmp_path / "run" / "data").examples("test")
+    (outputs := tmp_path / "runs/base_ende/outputs").mkdir(parents=True)
+    (outputs / "test.src").write_text("".join(f"{example.source}\n" for example in examples))
+    (outputs / "test.hyp").write_text("".join(f"{example.reference}\n" for example in examples))
+    shutil.copy(real_data / "wmt" / f"newstest2014.en-{lang}.en", tmp_path / "official.en")
+
+    (command,) = re.findall(r"^awk .*?> official.hyp$", (ROOT / "docs/wmt.md").read_text(), re.MULTILINE | re.DOTALL)
+    subprocess.run(["bash", "-c", command], cwd=tmp_path, check=True)
+    found, expected = (
+        [line.split() for line in file.read_text().split("\n")]
+        for file in (tmp_path / "official.hyp", real_data / "wmt" / f"newstest2014.en-{lang}.{lang}")
+    )
+    sources = (tmp_path / "official.en").read_text().split("\n")
+    assert len(found) == len(expected) == 3003 + 1
+    # A source that occurs twice has one translation, though it may have two references.
+    assert all(found[i] == expected[i] or (found[i] and sources.count(line) > 1) for i, line in enumerate(sources))
 
 
 def test_a_data_folder_in_a_bucket_is_prepared_once_and_read_by_another_machine(tfds, tmp_path):
