@@ -1,6 +1,7 @@
 """Settings of the whole process, which the command may make and the library may not."""
 
 import ctypes
+import functools
 import importlib.util
 import io
 import logging
@@ -8,44 +9,74 @@ import os
 import platform
 import signal
 import sys
+import tempfile
 import threading
 import time
 from typing import Any
 
 from t2t_jax import files
 
+log = logging.getLogger(__name__)
+# Options of glibc's `mallopt`, from malloc.h.
+M_TRIM_THRESHOLD = -1
+M_MMAP_MAX = -4
+M_ARENA_MAX = -8
+_terminating = threading.Event()
+
+
+class Terminated(SystemExit):
+    """SIGTERM, raised so that partial files and a lease are removed on the way out."""
+
 
 class _Log(logging.Handler):
     """Looks standard error up each time, so that lines go above a progress bar that has taken it over."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        print(
-            ("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(),
-            file=sys.stderr,
-            flush=True,
-        )
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
 
 
-def configure(needs_accelerator: bool) -> None:
-    defaults = {
-        "JAX_COMPILATION_CACHE_DIR": str(files.cache_folder() / "compiled"),
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.2",
-        "TF_CPP_MIN_LOG_LEVEL": "2",
-    }
-    os.environ.update(defaults | files.BUCKET_ENVIRONMENT | dict(os.environ))
+def configure(needs_accelerator: bool, prepares_data: bool = False) -> None:
+    """Sets the environment, logging, signals and heap. Call it before JAX is imported.
+
+    Args:
+        needs_accelerator: Whether the command may use a GPU or TPU.
+        prepares_data: Whether it starts with the data step. It then calls `keep_heap_on_cpu` after that step.
+    """
+    defaults = {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.2", "TF_CPP_MIN_LOG_LEVEL": "2"}
+    for name, value in (defaults | files.BUCKET_ENVIRONMENT).items():
+        os.environ.setdefault(name, value)
     if not needs_accelerator:  # a run may be holding it
         os.environ["JAX_PLATFORMS"] = "cpu"
     logger = logging.getLogger("t2t_jax")
     logger.handlers, logger.propagate = [_Log()], False
     logger.setLevel(logging.INFO)
     _quiet_failed_saves()
+    _set_compile_cache(warn=needs_accelerator)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, _terminate)
-    accelerators = any(importlib.util.find_spec(name) for name in ("libtpu", "jax_plugins"))
-    if os.environ.get("JAX_PLATFORMS") == "cpu" or not accelerators:
-        keep_heap()
+        _watch_for_unhandled_sigterm()
+    if not prepares_data:
+        keep_heap_on_cpu()
+    elif needs_accelerator and _runs_on_cpu():
+        _use_one_arena()  # too late once JAX has started its threads, and it holds no memory back
+
+
+def _set_compile_cache(warn: bool) -> None:
+    """Has JAX keep compiled programs in our cache folder, unless the user chose one or it cannot be written."""
+    if "JAX_COMPILATION_CACHE_DIR" in os.environ:
+        return
+    try:
+        folder = files.cache_folder() / "compiled"  # a RuntimeError if the user has no home folder
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except (OSError, RuntimeError) as error:
+        if warn:
+            log.warning("compiled programs are not kept (%s); XDG_CACHE_HOME chooses another cache folder", error)
+    else:
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
 
 
 def _quiet_failed_saves() -> None:
@@ -62,20 +93,67 @@ def _quiet_failed_saves() -> None:
 
 
 def _terminate(number: int, frame: Any) -> None:
-    raise SystemExit(128 + number)  # unwinds, so that partial files and a bucket's lock are removed
+    _terminating.set()
+    raise Terminated(128 + number)
+
+
+@functools.cache  # one watcher a process
+def _watch_for_unhandled_sigterm() -> None:
+    """Ends a process that gets SIGTERM while it waits for other hosts, as it does when host 0 prepares the data.
+
+    Python runs no signal handler during that wait, and JAX aborts the process once host 0 has gone.
+    """
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    signal.set_wakeup_fd(writer)  # the number of each signal is written there at once
+
+    def watch() -> None:
+        while True:
+            (number,) = os.read(reader, 1)
+            in_training = signal.getsignal(signal.SIGTERM) is not _terminate  # which saves a checkpoint first
+            if number == signal.SIGTERM and not in_training and _has_joined_hosts() and not _terminating.wait(0.5):
+                os._exit(128 + number)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _runs_on_cpu() -> bool:
+    has_accelerator_plugin = any(importlib.util.find_spec(name) for name in ("libtpu", "jax_plugins"))
+    return os.environ.get("JAX_PLATFORMS") == "cpu" or not has_accelerator_plugin
+
+
+def keep_heap_on_cpu() -> None:
+    if _runs_on_cpu():
+        keep_heap()
 
 
 def keep_heap() -> None:
-    """Has glibc keep freed memory. XLA's CPU backend otherwise maps and faults in its scratch every step."""
+    """Has glibc keep freed memory. XLA's CPU backend otherwise maps and faults in its scratch every step.
+
+    The data step must come first: with this setting, reading a large corpus takes about a third more memory.
+    """
+    _use_one_arena()
+    _mallopt(M_TRIM_THRESHOLD, -1)
+    _mallopt(M_MMAP_MAX, 0)
+
+
+def _use_one_arena() -> None:
+    """Makes all threads share the main heap. A thread's own heap maps large blocks afresh, whatever is set."""
+    _mallopt(M_ARENA_MAX, 1)
+
+
+def _mallopt(option: int, value: int) -> None:
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max, arena_max = -1, -4, -8
-        for option, value in ((trim_threshold, -1), (mmap_max, 0), (arena_max, 1)):
-            ctypes.CDLL(None).mallopt(option, value)
+        ctypes.CDLL(None).mallopt(option, value)
+
+
+def _has_joined_hosts() -> bool:
+    is_initialized = getattr(sys.modules.get("jax.distributed"), "is_initialized", None)  # JAX may not be loaded
+    return is_initialized is not None and is_initialized()
 
 
 def leave_hosts(status: int) -> None:
     """Ends a process that has joined others at once: an orderly exit would wait for them all."""
-    jax = sys.modules.get("jax")
-    if jax and jax.distributed.is_initialized():
+    if _has_joined_hosts():
         time.sleep(2)  # lets the others report the same error before they lose this host
         os._exit(status)
