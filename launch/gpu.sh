@@ -55,7 +55,8 @@ if [[ ! $extra ]]; then
 fi
 # The two builds overwrite each other's libraries, so one cannot be installed over the other.
 if [[ $extra == cuda12 ]] && has_plugin 13 && ! has_plugin 12; then
-  die "$venv has CUDA 13, but this machine needs the cuda12 extra; remove that folder, or name another with --venv"
+  die "$venv has CUDA 13, but this machine needs the cuda12 extra; remove that folder, name another with" \
+    "--venv, or give --extra cuda to use it regardless"
 fi
 if [[ ! -x $venv/bin/t2t-jax ]]; then
   run "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' ||
