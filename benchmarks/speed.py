@@ -23,8 +23,8 @@ RACES = {
     "train_base": ("training", ("t2t_jax", "pytorch")),
     "decode_fixed": ("decoding", ("t2t_jax", "ctranslate2")),
     "decode_text": ("decoding", ("t2t_jax", "ctranslate2", "transformers")),
-    "gpu_base": ("training", ("t2t_jax", "t2t_jax_cudnn", "pytorch_compiled")),
-    "gpu_big": ("training", ("t2t_jax", "t2t_jax_cudnn", "pytorch_compiled")),
+    "gpu_base": ("training", ("t2t_jax", "t2t_jax_plain", "t2t_jax_cudnn", "pytorch_compiled")),
+    "gpu_big": ("training", ("t2t_jax", "t2t_jax_plain", "t2t_jax_cudnn", "pytorch_compiled")),
 }
 
 

@@ -44,17 +44,18 @@ def _flops_per_token(config: Config) -> int:
     return 6 * model.d_model * (model.num_layers * (12 * model.d_model + 4 * model.d_ff) + config.vocab.size)
 
 
-def t2t_jax(work: str, args: Namespace, kernel: str = "plain") -> Round:
+def t2t_jax(work: str, args: Namespace, kernel: str = "auto") -> Round:
     import jax
 
     from t2t_jax import parallel
     from t2t_jax.data.packing import Cursor, batches
-    from t2t_jax.training.layout import choose_layout
-    from t2t_jax.training.step import build_training
+    from t2t_jax.hardware import memory_limit
+    from t2t_jax.training.layout import choose_layout, settle_for_devices
+    from t2t_jax.training.sharded_step import build_training
 
     config, store, steps = _setting(work, args)
-    config, device = config.replace({"model.attention_kernel": kernel}), jax.devices()[0]
-    layout = choose_layout(config, config.vocab.size, 1, (device.memory_stats() or {}).get("bytes_limit"))
+    config, device = settle_for_devices(config.replace({"model.attention_kernel": kernel})), jax.devices()[0]
+    layout = choose_layout(config, config.vocab.size, 1, memory_limit(device), device.platform)
     mesh = parallel.make_mesh([device])
     training = build_training(config, config.vocab.size, mesh, layout.micro_batches)
     stream = batches(store, config.data.row_lengths, config.rows_per_update, 0, Cursor(), range(layout.device_rows))
@@ -71,6 +72,10 @@ def t2t_jax(work: str, args: Namespace, kernel: str = "plain") -> Round:
         return figures | {"peak_device_mb": (device.memory_stats() or {}).get("peak_bytes_in_use", 0) >> 20}
 
     return one_round
+
+
+def t2t_jax_plain(work: str, args: Namespace) -> Round:
+    return t2t_jax(work, args, "plain")
 
 
 def t2t_jax_cudnn(work: str, args: Namespace) -> Round:

@@ -28,11 +28,11 @@ from .inference.translator import load as load
 from .model.attention import Memory as Memory
 from .model.attention import MultiHeadAttention as MultiHeadAttention
 from .model.attention import scaled_dot_product_attention as scaled_dot_product_attention
-from .model.embedding import sinusoidal_positions as sinusoidal_positions
+from .model.cache import Cache as Cache
 from .model.layers import DecoderLayer as DecoderLayer
 from .model.layers import EncoderLayer as EncoderLayer
 from .model.layers import FeedForward as FeedForward
-from .model.transformer import Cache as Cache
+from .model.positions import sinusoidal_positions as sinusoidal_positions
 from .model.transformer import Transformer as Transformer
 from .model.transformer import init_params as init_params
 from .parallel.cluster import connect as connect
@@ -41,6 +41,7 @@ from .scoring.brackets import evalb as evalb
 from .text.trees import Tree as Tree
 from .tools.attention import AttentionMaps as AttentionMaps
 from .tools.attention import attention_maps as attention_maps
+from .tools.check import check as check
 from .tools.info import info as info
 from .tools.plan import plan as plan
 from .tools.report import report as report

@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import tempfile
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, cast
@@ -15,6 +16,7 @@ from t2t_jax.errors import InputError
 
 PathLike = str | os.PathLike[str]
 FORMAT_VERSION = 1  # of work folders and model folders
+PARTIAL = ".partial"  # ends the name of what is still being written
 # Buckets go through gcsfs's JSON API: not through an installed TensorFlow, nor gcsfs's experimental class.
 BUCKET_ENVIRONMENT = {"EPATH_USE_TF": "0", "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false"}
 
@@ -46,11 +48,19 @@ def cache_folder() -> Path:
 
 
 def sha256(file: Path) -> str:
-    digest = hashlib.sha256()
     with file.open("rb") as stream:
-        while block := stream.read(1 << 22):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+@contextlib.contextmanager
+def naming(file: Path) -> Iterator[None]:
+    """Adds the name to an error that has none, such as that of a full disk."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None or (error.filename and not str(error.filename).endswith(PARTIAL)):
+            raise
+        raise OSError(error.errno, error.strerror, str(file)) from error
 
 
 @contextlib.contextmanager
@@ -59,27 +69,73 @@ def replacing(location: PathLike) -> Iterator[IO[bytes]]:
     file = path(location)
     if file.is_dir():
         raise InputError(f"{file}: is a folder, but a file name is needed")
-    if is_remote(file):
-        with tempfile.TemporaryFile() as spool:
-            yield spool
-            spool.seek(0)
-            with file.open("wb") as upload:
-                shutil.copyfileobj(spool, upload)
-    elif file.exists() and not file.is_file():  # a pipe or a device cannot be replaced
-        with file.open("wb") as stream:
-            yield stream
-    else:
-        file = file.resolve()
-        file.parent.mkdir(parents=True, exist_ok=True)
-        partial = file.with_name(f"{file.name}.{os.getpid()}.partial")
-        try:
-            with partial.open("wb") as stream:
+    with naming(file):
+        if is_remote(file):
+            with tempfile.TemporaryFile() as spool:
+                yield spool
+                spool.seek(0)
+                with file.open("wb") as upload:
+                    shutil.copyfileobj(spool, upload)
+        elif file.exists() and not file.is_file():  # a pipe or a device cannot be replaced
+            with file.open("wb") as stream:
                 yield stream
-                stream.flush()
-                os.fsync(stream.fileno())
-            partial.replace(file)
-        finally:
-            partial.unlink(missing_ok=True)
+        else:
+            with _replacing_local(file.resolve()) as stream:
+                yield stream
+
+
+@contextlib.contextmanager
+def _replacing_local(file: Path) -> Iterator[IO[bytes]]:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    draft = file.with_name(f"{file.name[:50]}.{uuid.uuid4().hex[:8]}{PARTIAL}")
+    try:
+        with draft.open("wb") as stream:
+            _copy_mode(file, draft)
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
+        draft.replace(file)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _copy_mode(old: Path, new: Path) -> None:
+    with contextlib.suppress(OSError):  # there is no old file, or the file system has no modes
+        shutil.copymode(old, new)
+
+
+@contextlib.contextmanager
+def replacing_files(folder: Path, last: str) -> Iterator[Path]:
+    """Yields a local folder, whose files go into `folder` only once all are written. The one named `last` goes last."""
+    existed = folder.exists()
+    draft = Path(tempfile.mkdtemp()) if is_remote(folder) else folder / PARTIAL
+    try:
+        remove_folder(draft)  # a killed process may have left it
+        draft.mkdir(parents=True)
+        yield draft
+        for file in sorted(draft.iterdir(), key=lambda file: file.name == last):
+            if is_remote(folder):
+                copy(file, folder / file.name)
+            else:
+                _copy_mode(folder / file.name, file)
+                file.replace(folder / file.name)
+    except OSError as error:
+        if error.errno is None:
+            raise
+        name = Path(error.filename).name if error.filename and Path(error.filename).parent == draft else ""
+        raise OSError(error.errno, error.strerror, str(folder / name)) from error
+    finally:
+        remove_folder(draft)
+        if not existed and not is_remote(folder):
+            with contextlib.suppress(OSError):  # it is empty only after a failure
+                folder.rmdir()
+
+
+def remove_folder(folder: Path) -> None:
+    if not is_remote(folder):
+        shutil.rmtree(folder, ignore_errors=True)
+    elif folder.exists():
+        cast(Any, folder).rmtree()
 
 
 def write(location: PathLike, content: bytes | str) -> None:
@@ -130,6 +186,6 @@ def read_json(file: Path, *keys: str) -> dict[str, Any]:
 def empty_folder(location: PathLike) -> Path:
     """A place for new output, which may not hold anything that could be lost."""
     folder = path(location)
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if folder.exists() and (not folder.is_dir() or any(not x.name.endswith(PARTIAL) for x in folder.iterdir())):
         raise InputError(f"{folder}: exists and is not an empty folder; remove it or choose another")
     return folder

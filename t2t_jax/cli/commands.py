@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import t2t_jax
 from t2t_jax import files
+from t2t_jax.cli import process
 from t2t_jax.errors import InputError
 from t2t_jax.text.corpus import read_aligned, read_sentence_batches
 
@@ -40,9 +41,8 @@ def _connect(args: Namespace) -> bool:
     """Whether this is the host that prints."""
     import jax
 
-    t2t_jax.connect(
-        **_given(args, "device", "coordinator", "num_processes", "process_id"), timeout=args.startup_timeout
-    )
+    hosts = _given(args, "device", "coordinator", "coordinator_port", "num_processes", "process_id")
+    t2t_jax.connect(**hosts, timeout=args.startup_timeout)
     return jax.process_index() == 0
 
 
@@ -99,7 +99,14 @@ def run_train(args: Namespace) -> None:
         return "\n".join([*lines, f"the model is in {folder / 'model'}"])
 
     prints = _connect(args)
-    results = t2t_jax.train(config, args.workdir, data_dir=args.data_dir, init_from=args.init_from)
+    results = t2t_jax.train(
+        config,
+        args.workdir,
+        data_dir=args.data_dir,
+        init_from=args.init_from,
+        profile=args.profile,
+        on_data_ready=process.keep_heap_on_cpu,
+    )
     if prints:
         _print(args, results, describe)
 
@@ -186,7 +193,20 @@ def run_info(args: Namespace) -> None:
 def run_plan(args: Namespace) -> None:
     from t2t_jax.tools.plan import describe
 
-    _print(args, t2t_jax.plan(t2t_jax.load_config(args.config, args.set), args.tpu), describe)
+    _print(
+        args, t2t_jax.plan(t2t_jax.load_config(args.config, args.set), args.tpu, gpu=args.gpu, hlo=args.hlo), describe
+    )
+
+
+def run_check(args: Namespace) -> int:
+    from t2t_jax.tools.check import default_preset, describe
+
+    prints = _connect(args)
+    process.keep_heap_on_cpu()
+    results = t2t_jax.check(t2t_jax.load_config(args.config or default_preset(), args.set), workdir=args.workdir)
+    if prints:
+        _print(args, results, describe)
+    return 0 if results["ok"] else 1
 
 
 def run_import(args: Namespace) -> None:
@@ -207,7 +227,9 @@ def run_sweep(args: Namespace) -> None:
     from t2t_jax.tools.report import summarize
 
     config, prints = _run_config(args), _connect(args)
-    runs = t2t_jax.sweep_table3(config, args.workdir, rows=args.rows, data_dir=args.data_dir)
+    runs = t2t_jax.sweep_table3(
+        config, args.workdir, rows=args.rows, data_dir=args.data_dir, on_data_ready=process.keep_heap_on_cpu
+    )
     if prints:
         _print(args, list(map(summarize, runs)), lambda _: t2t_jax.report(runs))
 

@@ -25,6 +25,13 @@ class _Corpus(argparse.Action):
         setattr(args, self.dest, values if self.default is None else [*getattr(args, self.dest), values])
 
 
+def _step_range(text: str) -> tuple[int, int]:
+    first, _, last = text.partition(":")
+    if not (first.isdecimal() and last.isdecimal()):
+        raise argparse.ArgumentTypeError(f"expected FIRST:LAST, such as 100:105, not {text!r}")
+    return int(first), int(last)
+
+
 def _config(parser: Parser, name: str = "config", **options: Any) -> None:
     options = {"metavar": "CONFIG", "help": "a preset's name or a TOML file"} | options
     parser.add_argument(name, **options)
@@ -95,6 +102,7 @@ def _hosts(parser: Parser) -> None:
     group = parser.add_argument_group("devices and hosts (Cloud TPU pods and Slurm are detected)")
     _device(group)
     group.add_argument("--coordinator", metavar="HOST:PORT", help="the address of process 0")
+    group.add_argument("--coordinator-port", type=int, metavar="PORT", help="its port, on a TPU pod or under Slurm")
     group.add_argument("--num-processes", type=int, metavar="N", help="how many take part")
     group.add_argument("--process-id", type=int, metavar="I", help="this one's number, from 0")
     group.add_argument("--startup-timeout", type=int, default=600, metavar="S", help="seconds to wait for the others")
@@ -134,6 +142,9 @@ def make_parser() -> Parser:
         ),
     ):
         parser.add_argument("--init-from", metavar="MODEL", help="start from this model's weights and vocabulary")
+    subparsers.choices["train"].add_argument(
+        "--profile", type=_step_range, metavar="FIRST:LAST", help="write a JAX trace of these steps to DIR/profile"
+    )
 
     parser = command(
         "translate",
@@ -185,9 +196,16 @@ def make_parser() -> Parser:
     _config(parser, metavar="CONFIG|MODEL", help="a preset's name, a TOML file, a model folder or a work folder")
 
     parser = command(
-        "plan", "compile a run for a TPU slice, without having one", "base_ende --tpu v5e-8", (_config, _json)
+        "plan", "compile a run for TPUs or GPUs, without having them", "base_ende --gpu h100", (_config, _json)
     )
-    parser.add_argument("--tpu", required=True, metavar="TYPE", help="such as v4-8, v5e-8, v5p-16 or v6e-32")
+    target = parser.add_mutually_exclusive_group(required=True)
+    target.add_argument("--tpu", metavar="TYPE", help="such as v4-8, v5e-8, v5p-16 or v6e-32")
+    target.add_argument("--gpu", metavar="TYPE", help="t4, a100 or h100; h100-8 is eight of them")
+    parser.add_argument("--hlo", metavar="FILE", help="save the optimised program")
+
+    parser = command("check", "test and time this machine's devices, without data", "base_ende", (_hosts, _json))
+    _config(parser, nargs="?", help="a preset's name or a TOML file (default: base_ende, or on a CPU multi30k)")
+    parser.add_argument("--workdir", metavar="DIR", help="where to try a checkpoint (default: a temporary folder)")
 
     parser = command(
         "import", "read a Marian model, such as OPUS-MT's", "Helsinki-NLP/opus-mt-en-de --output models/opus", ()

@@ -9,7 +9,7 @@ import numpy as np
 from t2t_jax import files
 from t2t_jax.convert.marian import MAX_POSITIONS, NEVER, refuse, write_sentencepiece
 from t2t_jax.errors import InputError, require
-from t2t_jax.model.embedding import sinusoidal_positions
+from t2t_jax.model.positions import sinusoidal_positions
 from t2t_jax.model.transformer import Params
 from t2t_jax.storage.model_folder import Trained
 

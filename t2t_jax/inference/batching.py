@@ -21,7 +21,8 @@ from t2t_jax.decoding.brackets import SINK, TreeState, only_trees
 from t2t_jax.decoding.sampling import sample
 from t2t_jax.decoding.search import Hypotheses, StepFn
 from t2t_jax.errors import InputError
-from t2t_jax.model.transformer import Cache, Params, Transformer
+from t2t_jax.model.cache import Cache
+from t2t_jax.model.transformer import Params, Transformer
 
 Ids = Sequence[int]
 BATCH_TOKENS = 8192  # source tokens times hypotheses, on each device
@@ -110,7 +111,7 @@ def search_ids(
     params: Params,
     mesh: Mesh,
     sources: Sequence[Ids],
-    numbers: Sequence[int],
+    numbers: Sequence[int] | None = None,
     prefixes: Sequence[Ids] | None = None,
 ) -> list[Hypotheses]:
     """The hypotheses for each source. Its number seeds its draws, or for parsing is its count of words."""
@@ -121,7 +122,12 @@ def search_ids(
             forced = pad(pick(prefixes, []), bucket(max(map(len, prefixes))))
             prefix = np.where(forced.segments, forced.ids, -1)
         return compiled_search(
-            search, mesh, params, pad(pick(sources, []), length), np.array(pick(numbers, 0), np.int32), prefix
+            search,
+            mesh,
+            params,
+            pad(pick(sources, []), length),
+            np.array(pick(numbers or [0] * len(sources), 0), np.int32),
+            prefix,
         )
 
     return _run([len(source) for source in sources], search.width, mesh, launch)
@@ -133,7 +139,7 @@ def score_ids(
     """log P(target | source) for each pair."""
 
     def launch(pick: Callable[..., list], length: int) -> Array:
-        return _compiled_score(model, mesh, params, pad(pick(sources, []), length), pad(pick(targets, []), length))
+        return compiled_score(model, mesh, params, pad(pick(sources, []), length), pad(pick(targets, []), length))
 
     lengths = [max(len(source), len(target)) for source, target in zip(sources, targets, strict=True)]
     return [float(score) for score in _run(lengths, 4, mesh, launch)]
@@ -145,7 +151,7 @@ def _on_each_device(function: Callable[..., Any], mesh: Mesh, params: Params, *r
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _compiled_score(model: Transformer, mesh: Mesh, params: Params, source: Tokens, target: Tokens) -> Array:
+def compiled_score(model: Transformer, mesh: Mesh, params: Params, source: Tokens, target: Tokens) -> Array:
     def score(params: Params, source: Tokens, target: Tokens) -> Array:
         log_probs = jax.nn.log_softmax(jnp.asarray(model.apply({"params": params}, source, target)))
         chosen = jnp.take_along_axis(log_probs, target.ids[..., None], axis=-1)[..., 0]

@@ -16,7 +16,9 @@ from t2t_jax.decoding import brackets
 from t2t_jax.errors import InputError
 from t2t_jax.inference.batching import Sampling, Search, score_ids, search_ids
 from t2t_jax.model.transformer import Params, Transformer
-from t2t_jax.storage.model_folder import Trained, load_average, load_model, save_model
+from t2t_jax.storage.loading import load_average, load_model
+from t2t_jax.storage.model_folder import Trained, save_model
+from t2t_jax.storage.work_folder import WorkFolder
 from t2t_jax.text.clean import clean
 from t2t_jax.text.lines import MAX_LINE_BYTES
 from t2t_jax.text.split import split_line
@@ -207,7 +209,7 @@ def load(folder: files.PathLike) -> Translator:
 
 def average(workdir: files.PathLike, last: int = 5) -> Translator:
     """The mean of a work folder's last checkpoints."""
-    return Translator(*load_average(files.path(workdir), last))
+    return Translator(*load_average(WorkFolder(workdir), last))
 
 
 def import_marian(source: files.PathLike) -> Translator:

@@ -1,46 +1,19 @@
 """Attention (paper, section 3.2)."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
+from t2t_jax.batch import Tokens
 from t2t_jax.config import ModelConfig
+from t2t_jax.kernels.attention import fused_attention
+from t2t_jax.kernels.products import precision
 from t2t_jax.model.dense import Dense
 from t2t_jax.model.dropout import Dropout
-
-
-class Memory(NamedTuple):
-    """What a query can attend to."""
-
-    keys: Float[Array, "B H d_k S"]  # Kᵀ, or each decoding step would transpose them all again
-    values: Float[Array, "B H S d_v"]
-
-
-def write_memory(past: Memory, new: Memory, slot: Int[Array, ""] | int) -> Memory:
-    write = jax.lax.dynamic_update_slice_in_dim
-    return Memory(write(past.keys, new.keys, slot, axis=3), write(past.values, new.values, slot, axis=2))
-
-
-def grow_memory(memory: Memory, slots: int) -> Memory:
-    none, more = (0, 0), (0, slots - memory.values.shape[2])
-    return Memory(jnp.pad(memory.keys, (none, none, none, more)), jnp.pad(memory.values, (none, none, more, none)))
-
-
-def attention_weights(
-    queries: Float[Array, "... T d_k"], keys: Float[Array, "... S d_k"], mask: Bool[Array, "... T S"] | None = None
-) -> Float[Array, "... T S"]:
-    """softmax(QKᵀ / √d_k) in float32, over the keys that `mask` allows."""
-    if queries.shape[-1] != keys.shape[-1]:
-        raise ValueError(f"queries {queries.shape} and keys {keys.shape} must end in the same d_k")
-    if mask is not None and mask.dtype != bool:
-        raise TypeError(f"mask must be boolean (true where a query may attend), not {mask.dtype}")
-    scores = jnp.einsum("...td,...sd->...ts", queries, keys, preferred_element_type=jnp.float32)
-    scores *= queries.shape[-1] ** -0.5
-    # Finite, so that a query with nothing to attend to, which is padding, gives no NaN.
-    return jax.nn.softmax(scores if mask is None else jnp.where(mask, scores, -1e30))
 
 
 def scaled_dot_product_attention(
@@ -48,28 +21,63 @@ def scaled_dot_product_attention(
     keys: Float[Array, "... S d_k"],
     values: Float[Array, "... S d_v"],
     mask: Bool[Array, "... T S"] | None = None,
+    *,
+    on_weights: Callable[[Array], Array] | None = None,
 ) -> Float[Array, "... T d_v"]:
-    """Equation 1."""
+    """Equation 1: softmax(QKᵀ / √d_k) V. The softmax is always in float32.
+
+    Args:
+        queries: Q, as [..., T, d_k].
+        keys: K, as [..., S, d_k].
+        values: V, as [..., S, d_v].
+        mask: [..., T, S], true where a query may attend to a key.
+        on_weights: Gets the weights [..., T, S], and returns those to use, as dropout does.
+
+    Returns:
+        For each query, a weighted mean of the values: [..., T, d_v].
+
+    Examples:
+        >>> queries, keys, values = jnp.ones((1, 4)), jnp.ones((2, 4)), jnp.array([[1.0], [3.0]])
+        >>> scaled_dot_product_attention(queries, keys, values).tolist()
+        [[2.0]]
+    """
+    if queries.shape[-1] != keys.shape[-1]:
+        raise ValueError(f"queries {queries.shape} and keys {keys.shape} must end in the same d_k")
     if keys.shape[-2] != values.shape[-2]:
         raise ValueError(f"keys {keys.shape} and values {values.shape} must have the same length")
-    return attention_weights(queries, keys, mask).astype(values.dtype) @ values
+    if mask is not None and mask.dtype != bool:
+        raise TypeError(f"mask must be boolean (true where a query may attend), not {mask.dtype}")
+    d_k, exact = queries.shape[-1], precision(values.dtype)
+    scores = jnp.einsum("...td,...sd->...ts", queries, keys, precision=exact, preferred_element_type=jnp.float32)
+    scores *= d_k**-0.5
+    if mask is not None:
+        # Not -inf, which would give NaN for a query with nothing to attend to, as padding may be.
+        scores = jnp.where(mask, scores, -1e30)
+    weights = jax.nn.softmax(scores)
+    if on_weights is not None:
+        weights = on_weights(weights)
+    return jnp.matmul(weights.astype(values.dtype), values, precision=exact)
+
+
+class Memory(NamedTuple):
+    """What queries attend to: the keys and values of S tokens, projected for each head."""
+
+    keys: Float[Array, "B H d_k S"]  # Kᵀ, as Equation 1 uses it
+    values: Float[Array, "B H S d_v"]
 
 
 class MultiHeadAttention(nn.Module):
-    """Section 3.2.2. Keys and values are projected apart from their use, so that decoding can keep them."""
+    """Concat(head₁, …, head_h) Wᴼ, where each head is Equation 1 on its own projections (section 3.2.2)."""
 
     config: ModelConfig
 
     def setup(self) -> None:
-        config = self.config
-        self.query = Dense(config, config.num_heads * config.key_size, config.attention_bias, split="output")
-        self.key = Dense(config, config.num_heads * config.key_size, config.attention_bias, split="output")
-        self.value = Dense(config, config.num_heads * config.value_size, config.attention_bias, split="output")
-        self.output = Dense(config, config.d_model, config.attention_bias, config.init_scale, split="input")
+        config, bias = self.config, self.config.attention_bias
+        self.query = Dense(config, config.num_heads * config.key_size, bias, split="output")
+        self.key = Dense(config, config.num_heads * config.key_size, bias, split="output")
+        self.value = Dense(config, config.num_heads * config.value_size, bias, split="output")
+        self.output = Dense(config, config.d_model, bias, config.init_scale, split="input")
         self.dropout = Dropout(config.attention_dropout)
-
-    def memorize(self, x: Float[Array, "B S D"]) -> Memory:
-        return Memory(self.key(x).mT, self.value(x))
 
     def __call__(
         self,
@@ -77,15 +85,41 @@ class MultiHeadAttention(nn.Module):
         memory: Memory | Float[Array, "B S D"],
         mask: Bool[Array, "B T S"] | None = None,
         train: bool = False,
+        tokens: Tokens | None = None,
+        memory_tokens: Tokens | None = None,
     ) -> Float[Array, "B T D"]:
-        keys, values = memory if isinstance(memory, Memory) else self.memorize(memory)
-        queries, keys = self.query(x), keys.mT
-        mask = None if mask is None else mask[:, None]
+        """Lets each vector of `x` attend to `memory`.
+
+        Args:
+            x: What the queries are made from: [B, T, D].
+            memory: What the keys and values are made from, [B, S, D], or `memorize`'s result for it.
+            mask: [B, T, S] or [T, S], true where a query may attend to a key.
+            train: Whether dropout is on.
+            tokens: The segments and positions of `x`. The paper's attention has no use for them, but a variant may.
+            memory_tokens: The same for `memory`.
+
+        Returns:
+            [B, T, D].
+        """
+        if not isinstance(memory, Memory):
+            memory = self.memorize(memory, memory_tokens)
+        return self.output(self.attend(self.query(x), memory, mask, train))
+
+    def memorize(self, x: Float[Array, "B S D"], tokens: Tokens | None = None) -> Memory:
+        """Projects `x`, [B, S, D], to keys and values. Decoding does this once for a token, and keeps the result."""
+        return Memory(self.key(x).mT, self.value(x))
+
+    def attend(
+        self, queries: Float[Array, "B H T d_k"], memory: Memory, mask: Bool[Array, "B T S"] | None, train: bool
+    ) -> Float[Array, "B H T d_v"]:
+        """Equation 1 in every head: from queries [B, H, T, d_k] to [B, H, T, d_v]."""
+        if mask is not None:
+            mask = jnp.expand_dims(mask, -3)  # the same for all heads
         if train and self.config.attention_kernel == "cudnn":
-            q, k, v = (array.swapaxes(1, 2) for array in (queries, keys, values))
-            heads = jax.nn.dot_product_attention(q, k, v, mask=mask, implementation="cudnn").swapaxes(1, 2)
-        else:
-            weights = attention_weights(queries, keys, mask)
+            return fused_attention(queries, memory.keys.mT, memory.values, mask)
+
+        def record_and_drop(weights: Float[Array, "B H T S"]) -> Float[Array, "B H T S"]:
             self.sow("intermediates", "weights", weights)
-            heads = self.dropout(weights.astype(values.dtype), train) @ values
-        return self.output(heads)
+            return self.dropout(weights.astype(queries.dtype), train)
+
+        return scaled_dot_product_attention(queries, memory.keys.mT, memory.values, mask, on_weights=record_and_drop)

@@ -3,7 +3,7 @@
 import jax
 
 from t2t_jax.config import Config
-from t2t_jax.model.dense import compute_dtype
+from t2t_jax.hardware import compute_dtype
 from t2t_jax.model.transformer import Transformer, param_shapes
 
 
@@ -12,26 +12,40 @@ def count_parameters(model: Transformer) -> int:
 
 
 def update_flops(config: Config, vocab_size: int) -> int:
-    """The matrix products of one update on full rows: 2 FLOPs a multiply-add, 3 passes."""
-    model, (source, target) = config.model, config.data.row_lengths
-    heads = model.num_heads * (model.key_size + model.value_size)
+    """The matrix products of one update on full rows: 2 FLOPs a multiply-add, in 1 pass forward and 2 back."""
+    model, (source_length, target_length) = config.model, config.data.row_lengths
+    heads_width = model.num_heads * (model.key_size + model.value_size)
 
     def attention(queries: int, keys: int) -> int:
-        return heads * (model.d_model * (queries + keys) + queries * keys)
+        projections = model.d_model * (queries + keys)
+        return heads_width * (projections + queries * keys)
 
     feed_forward = 2 * model.d_model * model.d_ff
-    encoder = attention(source, source) + source * feed_forward
-    decoder = attention(target, target) + attention(target, source) + target * feed_forward
-    row = model.num_layers * encoder + model.decoder_layers * decoder + target * model.d_model * vocab_size
-    return 6 * config.rows_per_update * row
+    encoder_layer = attention(source_length, source_length) + source_length * feed_forward
+    decoder_layer = attention(target_length, target_length) + attention(target_length, source_length)
+    decoder_layer += target_length * feed_forward
+    logits = target_length * model.d_model * vocab_size
+    multiply_adds_a_row = model.num_layers * encoder_layer + model.decoder_layers * decoder_layer + logits
+    return 2 * 3 * config.rows_per_update * multiply_adds_a_row
 
 
-def activation_bytes(config: Config, vocab_size: int) -> int:
-    """A generous estimate of what the backward pass needs for each row of a micro-batch."""
+def activation_bytes(config: Config, vocab_size: int, platform: str) -> int:
+    """What the backward pass needs for each row of a micro-batch. `plan` shows it beside the compiler's figure."""
     model, length = config.model, max(config.data.row_lengths)
     size = compute_dtype(model).itemsize
-    heads = model.num_heads * (model.key_size + model.value_size)
-    attention = size * (2 * heads + 3 * model.d_model) + (4 + size) * model.num_heads * length
-    feed_forward = size * (2 * model.d_ff + 3 * model.d_model)
-    encoder, decoder = attention + feed_forward, 2 * attention + feed_forward
-    return length * (model.num_layers * encoder + model.decoder_layers * decoder + 10 * vocab_size)
+
+    # The bytes that a sub-layer keeps for each token.
+    residual = 2 * size * model.d_model
+    attention = residual + 2 * size * model.num_heads * (model.key_size + model.value_size)
+    if model.attention_kernel != "cudnn":  # the weights, in float32 and in the model's type
+        attention += (4 + size + (size if model.attention_dropout else 0)) * model.num_heads * length
+    feed_forward = residual + size * model.d_ff * (1 if model.activation == "relu" else 2)
+
+    encoder_layer, decoder_layer = attention + feed_forward, 2 * attention + feed_forward
+    if model.remat:
+        kept = (model.num_layers + model.decoder_layers) * size * model.d_model
+    else:
+        kept = model.num_layers * encoder_layer + model.decoder_layers * decoder_layer
+    bytes_a_logit = 10 if platform == "tpu" else 8 if size == 4 else 3
+    # One more layer's worth is at work at any time.
+    return length * (kept + decoder_layer + bytes_a_logit * vocab_size)

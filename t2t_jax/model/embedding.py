@@ -1,35 +1,18 @@
-"""Embeddings and positions (paper, sections 3.4 and 3.5)."""
+"""The embedding matrix, which both languages and the output share (paper, section 3.4)."""
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, Int
 
 from t2t_jax.config import ModelConfig
-from t2t_jax.model.dense import compute_dtype
-
-
-def sinusoidal_positions(positions: Int[Array, "..."], d_model: int) -> Float[Array, "... D"]:
-    """Channel 2i is sin(position / 10000^(2i / d_model)), and channel 2i + 1 is its cosine."""
-    if d_model % 2:
-        raise ValueError(f"d_model must be even, not {d_model}")
-    angles = jnp.asarray(positions)[..., None] * np.float32(10000.0 ** (-np.arange(0, d_model, 2) / d_model))
-    return jnp.stack([jnp.sin(angles), jnp.cos(angles)], axis=-1).reshape(*angles.shape[:-1], d_model)
-
-
-def look_up(table: Float[Array, "V D"], ids: Int[Array, "..."]) -> Float[Array, "... D"]:
-    """table[ids], sharded as `ids` is, which an Explicit mesh must be told."""
-    table, sharding = jnp.asarray(table), jax.typeof(ids).sharding
-    if not any(sharding.spec):
-        return table.at[ids].get(mode="clip")
-    # A table made outside the mesh must join it, or the gradient's scatter has no sharding to take.
-    table = jax.sharding.reshard(table, sharding.update(spec=jax.typeof(table).sharding.spec))
-    return table.at[ids].get(mode="clip", out_sharding=sharding)
+from t2t_jax.hardware import compute_dtype
+from t2t_jax.kernels.look_up import look_up
+from t2t_jax.kernels.products import multiply_transposed
+from t2t_jax.model.positions import sinusoidal_positions
 
 
 class Embedding(nn.Module):
-    """The one matrix that embeds both languages and makes the logits."""
+    """Turns ids into vectors on the way in, and vectors into logits on the way out."""
 
     config: ModelConfig
     vocab_size: int
@@ -46,7 +29,10 @@ class Embedding(nn.Module):
     def __call__(
         self, ids: Int[Array, "B L"], positions: Int[Array, "B L"], decoder: bool = False
     ) -> Float[Array, "B L D"]:
-        """The decoder's input at position 0 is a zero vector, whatever `ids` holds there."""
+        """√d_model times each id's row, plus the encoding of its position.
+
+        Nothing comes before a sentence, so the decoder's row at position 0 is a zero vector, whatever the id.
+        """
         config = self.config
         x = look_up(self.table, ids)
         if decoder:
@@ -59,6 +45,6 @@ class Embedding(nn.Module):
         return x.astype(compute_dtype(config))
 
     def logits(self, x: Float[Array, "... D"]) -> Float[Array, "... V"]:
-        rows, table = x.reshape(-1, x.shape[-1]), self.table.astype(x.dtype)
-        logits = jnp.einsum("nd,vd->nv", rows, table, preferred_element_type=jnp.float32).reshape(*x.shape[:-1], -1)
+        """The product of each vector with every id's row, in float32."""
+        logits = multiply_transposed(x, self.table, jnp.float32)
         return logits + self.bias if self.config.logits_bias else logits

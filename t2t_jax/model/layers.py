@@ -6,24 +6,28 @@ from collections.abc import Callable
 import flax.linen as nn
 from jaxtyping import Array, Bool, Float, Int
 
+from t2t_jax.batch import Tokens
 from t2t_jax.config import ModelConfig
-from t2t_jax.model.attention import Memory, MultiHeadAttention, write_memory
-from t2t_jax.model.dense import Dense, compute_dtype
+from t2t_jax.hardware import compute_dtype
+from t2t_jax.kernels.relu import relu
+from t2t_jax.model.attention import Memory, MultiHeadAttention
+from t2t_jax.model.cache import write_memory
+from t2t_jax.model.dense import Dense
 from t2t_jax.model.dropout import Dropout
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "relu": nn.relu,
+    "relu": relu,
     "swish": nn.swish,
     "gelu": functools.partial(nn.gelu, approximate=False),
 }
 
 
-def layer_norm(config: ModelConfig) -> nn.LayerNorm:
+def layer_norm(config: ModelConfig) -> nn.Module:
     return nn.LayerNorm(config.norm_epsilon, compute_dtype(config))  # its statistics are float32
 
 
 class FeedForward(nn.Module):
-    """Equation 2."""
+    """Equation 2: max(0, xW₁ + b₁)W₂ + b₂."""
 
     config: ModelConfig
 
@@ -32,7 +36,9 @@ class FeedForward(nn.Module):
         self.output = Dense(self.config, self.config.d_model, scale=self.config.init_scale)
 
     def __call__(self, x: Float[Array, "... D"]) -> Float[Array, "... D"]:
-        return self.output(ACTIVATIONS[self.config.activation](self.inner(x)))
+        """Maps each vector of `x`, [..., D], on its own, to a vector of the same size."""
+        activation = ACTIVATIONS[self.config.activation]
+        return self.output(activation(self.inner(x)))
 
 
 class Residual(nn.Module):
@@ -44,7 +50,7 @@ class Residual(nn.Module):
         self.norm = layer_norm(self.config)
         self.dropout = Dropout(self.config.dropout)
 
-    def enter(self, x: Array) -> Array:
+    def sublayer_input(self, x: Array) -> Array:
         return self.norm(x) if self.config.pre_norm else x
 
     def __call__(self, x: Array, sublayer_output: Array, train: bool) -> Array:
@@ -58,15 +64,34 @@ class EncoderLayer(nn.Module):
     config: ModelConfig
 
     def setup(self) -> None:
-        self.self_attention, self.self_residual = MultiHeadAttention(self.config), Residual(self.config)
-        self.feed_forward, self.feed_residual = FeedForward(self.config), Residual(self.config)
+        self.self_attention = MultiHeadAttention(self.config)
+        self.self_residual = Residual(self.config)
+        self.feed_forward = FeedForward(self.config)
+        self.feed_residual = Residual(self.config)
 
     def __call__(
-        self, x: Float[Array, "B S D"], mask: Bool[Array, "B S S"] | None = None, train: bool = False
+        self,
+        x: Float[Array, "B S D"],
+        mask: Bool[Array, "B S S"] | None = None,
+        train: bool = False,
+        tokens: Tokens | None = None,
     ) -> Float[Array, "B S D"]:
-        y = self.self_residual.enter(x)
-        x = self.self_residual(x, self.self_attention(y, y, mask, train), train)
-        return self.feed_residual(x, self.feed_forward(self.feed_residual.enter(x)), train)
+        """Runs the layer.
+
+        Args:
+            x: The source's vectors: [B, S, D].
+            mask: [B, S, S], true where a token may attend to another.
+            train: Whether dropout is on.
+            tokens: The source's segments and positions, which are handed to attention.
+
+        Returns:
+            [B, S, D].
+        """
+        y = self.self_residual.sublayer_input(x)
+        x = self.self_residual(x, self.self_attention(y, y, mask, train, tokens, tokens), train)
+
+        y = self.feed_residual.sublayer_input(x)
+        return self.feed_residual(x, self.feed_forward(y), train)
 
 
 class DecoderLayer(nn.Module):
@@ -75,9 +100,12 @@ class DecoderLayer(nn.Module):
     config: ModelConfig
 
     def setup(self) -> None:
-        self.self_attention, self.self_residual = MultiHeadAttention(self.config), Residual(self.config)
-        self.cross_attention, self.cross_residual = MultiHeadAttention(self.config), Residual(self.config)
-        self.feed_forward, self.feed_residual = FeedForward(self.config), Residual(self.config)
+        self.self_attention = MultiHeadAttention(self.config)
+        self.self_residual = Residual(self.config)
+        self.cross_attention = MultiHeadAttention(self.config)
+        self.cross_residual = Residual(self.config)
+        self.feed_forward = FeedForward(self.config)
+        self.feed_residual = Residual(self.config)
 
     def __call__(
         self,
@@ -88,13 +116,35 @@ class DecoderLayer(nn.Module):
         train: bool = False,
         past: Memory | None = None,
         slot: Int[Array, ""] | int = 0,
+        tokens: Tokens | None = None,
+        source_tokens: Tokens | None = None,
+        past_tokens: Tokens | None = None,
     ) -> tuple[Float[Array, "B T D"], Memory]:
-        """Returns the output and the self-attention's memory: that of `x`, written into `past` at `slot`."""
-        y = self.self_residual.enter(x)
-        memory = self.self_attention.memorize(y)
+        """Runs the layer on whole sentences or, given `past`, on one step of a search.
+
+        Args:
+            x: The target's vectors: [B, T, D].
+            encoded: The encoder's output, [B, S, D], or the cross attention's memory of it.
+            self_mask: [B, T, T], true where a token may attend to another. With `past`, it is [B, T, slots].
+            cross_mask: [B, T, S], true where a target token may attend to a source token.
+            train: Whether dropout is on.
+            past: The self-attention's memory of earlier steps.
+            slot: Where in `past` the keys and values of `x` go.
+            tokens: The segments and positions of `x`, which are handed to attention.
+            source_tokens: The same for `encoded`.
+            past_tokens: The same for the slots of `past`.
+
+        Returns:
+            The output, [B, T, D], and the self-attention's memory, which is the next step's `past`.
+        """
+        y = self.self_residual.sublayer_input(x)
+        memory, memory_tokens = self.self_attention.memorize(y, tokens), tokens
         if past is not None:
-            memory = write_memory(past, memory, slot)
-        x = self.self_residual(x, self.self_attention(y, memory, self_mask, train), train)
-        y = self.cross_residual.enter(x)
-        x = self.cross_residual(x, self.cross_attention(y, encoded, cross_mask, train), train)
-        return self.feed_residual(x, self.feed_forward(self.feed_residual.enter(x)), train), memory
+            memory, memory_tokens = write_memory(past, memory, slot), past_tokens
+        x = self.self_residual(x, self.self_attention(y, memory, self_mask, train, tokens, memory_tokens), train)
+
+        y = self.cross_residual.sublayer_input(x)
+        x = self.cross_residual(x, self.cross_attention(y, encoded, cross_mask, train, tokens, source_tokens), train)
+
+        y = self.feed_residual.sublayer_input(x)
+        return self.feed_residual(x, self.feed_forward(y), train), memory

@@ -1,11 +1,12 @@
-"""Orbax checkpoints: `checkpoints/STEP/` holds `params`, `optimizer` and `progress`."""
+"""Orbax checkpoints. `checkpoints/STEP/` holds named items, and new kinds of state get a new item."""
 
 import contextlib
-import dataclasses
 import logging
-from collections.abc import Iterator, Sequence
+import re
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -15,43 +16,25 @@ from t2t_jax import files, parallel
 from t2t_jax.config import TrainConfig
 from t2t_jax.errors import InputError
 from t2t_jax.model.transformer import Params
+from t2t_jax.storage.retention import steps_to_keep
 
 log = logging.getLogger(__name__)
 
 
-def _absolute(folder: Path) -> str:
-    return str(folder if files.is_remote(folder) else folder.resolve())
+class Checkpoint(NamedTuple):
+    """The items of a checkpoint, under their stored names."""
 
-
-@contextlib.contextmanager
-def _explained(what: str) -> Iterator[None]:
-    """Orbax and TensorStore raise many kinds of error, with pages of detail."""
-    try:
-        yield
-    except (OSError, ValueError, KeyError, TypeError, ExceptionGroup) as error:
-        raise InputError(f"{what}: {str(error).strip().splitlines()[0][:300]}") from error
+    params: Params
+    optimizer: Any  # (optax's state, step, skipped)
+    progress: dict[str, Any]
 
 
 def saved_steps(folder: Path) -> list[int]:
     """The checkpoints that were written to the end."""
     if not folder.exists():
         return []
-    return sorted(found.step for found in ocp.step.standard_name_format().find_all(_absolute(folder)))
-
-
-def _last_regular(steps: Sequence[int], config: TrainConfig, count: int) -> list[int]:
-    """Leaves out saves made on a signal, so that an interruption never changes the final average."""
-    return [step for step in steps if step % config.checkpoint_every == 0 or step == steps[-1]][-count:]
-
-
-def steps_to_average(folder: Path, config: TrainConfig, last: int) -> list[int]:
-    if last < 1:
-        raise InputError(f"the number of checkpoints to average must be at least 1, not {last}")
-    steps = _last_regular(saved_steps(folder), config, last)
-    if not steps:
-        raise InputError(f"{folder}: holds no checkpoint")
-    log.info("weights: %s %s", "the mean of steps" if steps[1:] else "step", ", ".join(map(str, steps)))
-    return steps
+    with _orbax_path(folder) as path:
+        return sorted(found.step for found in ocp.step.standard_name_format().find_all(path))
 
 
 def mean_params(folder: Path, steps: Sequence[int], shapes: Params) -> Params:
@@ -59,61 +42,132 @@ def mean_params(folder: Path, steps: Sequence[int], shapes: Params) -> Params:
     mesh = parallel.make_mesh(jax.devices())
     target = parallel.with_shardings(shapes, parallel.state_shardings(shapes, mesh, shard=False))
     total = jax.tree.map(lambda x: np.zeros(x.shape, np.float64), shapes)
-    with ocp.StandardCheckpointer() as reader:
+    with _orbax_path(folder) as path, ocp.StandardCheckpointer() as reader:
         for step in steps:
             with _explained(f"{folder / str(step)}: cannot be read"):
-                params = reader.restore(f"{_absolute(folder)}/{step}/params", target)
+                params = reader.restore(f"{path}/{step}/params", target)
             total = jax.tree.map(np.add, total, parallel.to_host(params))
     return jax.tree.map(lambda x: (x / len(steps)).astype(np.float32), total)
 
 
-@dataclasses.dataclass
-class _KeepRegular:
-    config: TrainConfig
-
-    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
-        steps = sorted(checkpoint.step for checkpoint in checkpoints)
-        spare = bool(steps) and steps[-1] % self.config.checkpoint_every != 0 and steps[-1] != self.config.steps
-        kept = _last_regular(steps, self.config, self.config.keep_checkpoints + spare)
-        others = [step for step in reversed(steps) if step not in kept]  # as of an earlier checkpoint_every
-        kept += others[: max(0, self.config.keep_checkpoints - len(kept))]
-        return [checkpoint.step in kept for checkpoint in checkpoints]
-
-
 class Checkpoints:
-    """Saves in the background. A save that fails raises from the next call."""
+    """A run's checkpoints. Saving happens in the background, and a save that fails raises from the next call."""
 
     def __init__(self, folder: Path, config: TrainConfig) -> None:
         self.folder = folder
-        options = ocp.CheckpointManagerOptions(preservation_policy=_KeepRegular(config), cleanup_tmp_directories=True)
-        self._manager = ocp.CheckpointManager(_absolute(folder), options=options)
+        self.latest = max(saved_steps(folder), default=None)
+        self.keep: Callable[[list[int]], set[int]] = lambda steps: steps_to_keep(steps, config)
+        self._manager: Any = None
 
-    @property
-    def latest(self) -> int | None:
-        return self._manager.latest_step()
+    def restore(self, params: Params, optimizer: Any) -> Checkpoint:
+        """The latest checkpoint, in the shapes and shardings that the arguments have. It changes nothing on disk."""
+        folder = self.folder / str(self.latest)
+        way_out = "move it out of the work folder to resume from the one before"
+        if missing := [item for item in Checkpoint._fields if not (folder / item).exists()]:
+            raise InputError(f"{folder}: is damaged (it has no {missing[0]}); {way_out}")
+        items = ocp.args.Composite(
+            params=ocp.args.StandardRestore(params),
+            optimizer=ocp.args.StandardRestore(optimizer),
+            progress=ocp.args.JsonRestore(),
+        )
+        advice = f"It may be whole, so check the storage and try again. If it fails the same way, {way_out}"
+        with (
+            _explained(f"{folder}: cannot be read", advice),
+            _orbax_path(self.folder) as path,
+            ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as reader,
+        ):
+            saved = reader.restore(f"{path}/{self.latest}", items)
+        return Checkpoint(*(saved[item] for item in Checkpoint._fields))
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """Allows `save`. On leaving, it waits for the last one."""
+        options = ocp.CheckpointManagerOptions(preservation_policy=self, cleanup_tmp_directories=True)
+        with _orbax_path(self.folder) as path:
+            with self._saving():
+                self._manager = ocp.CheckpointManager(path, options=options)
+            try:
+                yield
+            finally:
+                with self._saving():
+                    self._manager.close()
 
     def save(self, step: int, params: Params, optimizer: Any, progress: dict[str, Any]) -> None:
-        items = {"params": ocp.args.StandardSave(params), "optimizer": ocp.args.StandardSave(optimizer)}
+        items = ocp.args.Composite(
+            params=ocp.args.StandardSave(params),
+            optimizer=ocp.args.StandardSave(optimizer),
+            progress=ocp.args.JsonSave(progress),
+        )
         with self._saving():
-            self._manager.save(step, args=ocp.args.Composite(**items, progress=ocp.args.JsonSave(progress)), force=True)
+            self._manager.save(step, args=items, force=True)
+        self.latest = step
 
-    def restore(self, params: Params, optimizer: Any) -> tuple[Params, Any, dict[str, Any]]:
-        """The latest checkpoint, in the shapes and shardings that the arguments have."""
-        items = {"params": ocp.args.StandardRestore(params), "optimizer": ocp.args.StandardRestore(optimizer)}
-        with _explained(f"{self.folder / str(self.latest)}: is damaged; remove it to resume from an earlier one"):
-            saved = self._manager.restore(
-                self.latest, args=ocp.args.Composite(**items, progress=ocp.args.JsonRestore())
-            )
-        return saved["params"], saved["optimizer"], saved["progress"]
-
-    def check(self) -> None:
+    def raise_failed_save(self) -> None:
         with self._saving():
             self._manager.check_for_errors()
 
-    def close(self) -> None:
-        """Waits for the last save."""
-        with self._saving():
-            self._manager.close()
+    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
+        """Orbax's `PreservationPolicy`."""
+        kept = self.keep(sorted(checkpoint.step for checkpoint in checkpoints))
+        return [checkpoint.step in kept for checkpoint in checkpoints]
 
     def _saving(self) -> contextlib.AbstractContextManager[None]:
         return _explained(f"{self.folder}: a checkpoint could not be saved")
+
+
+def round_trip(folder: Path, params: Params, optimizer: Any) -> Checkpoint:
+    """Saves arrays in a new `folder` as a run does, restores them, and removes the folder. All hosts must call it."""
+    checkpoints = Checkpoints(folder, TrainConfig())
+    try:
+        with checkpoints.writing():
+            checkpoints.save(1, params, optimizer, {})
+        return checkpoints.restore(params, optimizer)
+    finally:
+        parallel.gather(None)  # until every host has read it
+        parallel.on_first_host(lambda: files.remove_folder(folder))
+
+
+def prove_storage(folder: Path) -> None:
+    """Finds out in a moment whether checkpoints can be kept beside `folder`, and not after hours of training."""
+    parallel.on_first_host(lambda: files.remove_folder(folder))
+    mesh = parallel.make_mesh(jax.devices())
+    written = np.arange(8 * jax.local_device_count(), dtype=np.float32)
+    arrays = parallel.from_hosts({"probe": written}, mesh)
+    try:
+        restored = round_trip(folder, arrays, arrays).params
+    except InputError as error:
+        cause = _first_line(error.__cause__ or error)
+        raise InputError(f"{folder.parent}: cannot hold checkpoints ({cause}); choose another --workdir") from error
+    if not np.array_equal(parallel.to_host(restored)["probe"], parallel.to_host(arrays)["probe"]):
+        raise InputError(f"{folder.parent}: a checkpoint came back changed; choose another --workdir")
+
+
+@contextlib.contextmanager
+def _orbax_path(folder: Path) -> Iterator[str]:
+    """An absolute path to `folder` that Orbax takes literally.
+
+    Orbax uses the path as a glob pattern, and TensorStore takes a backslash for a separator. A path with
+    such characters is therefore reached through a temporary link.
+    """
+    path = folder if files.is_remote(folder) else folder.resolve()
+    if files.is_remote(folder) or not re.search(r"[\[\]*?\\]", str(path)):
+        yield str(path)
+        return
+    path.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="t2t-jax-") as links:
+        link = Path(links) / folder.name
+        link.symlink_to(path)
+        yield str(link)
+
+
+@contextlib.contextmanager
+def _explained(what: str, advice: str = "") -> Iterator[None]:
+    """Orbax and TensorStore raise many kinds of error, with pages of detail."""
+    try:
+        yield
+    except (OSError, ValueError, KeyError, TypeError, ExceptionGroup) as error:
+        raise InputError(f"{what} ({_first_line(error)}). {advice}".rstrip(". ")) from error
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0][:300] or type(error).__name__

@@ -22,6 +22,7 @@ from t2t_jax import files
 from t2t_jax.errors import InputError
 
 log = logging.getLogger(__name__)
+LOCK = "lock"
 LEASE_SECONDS = 30.0
 POLLS_PER_LEASE = 30
 RENEWALS_PER_LEASE = 6
@@ -56,7 +57,7 @@ class Lock(Protocol):
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[Lock]:
     """Holds the lock of `folder`, or raises `Busy`. Call `check()` on the result before each write."""
-    file = folder / "lock"
+    file = folder / LOCK
     flock = None if files.is_remote(folder) else _take_flock(file)
     lock = flock or _Lease(file)
     try:

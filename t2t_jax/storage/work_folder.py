@@ -1,106 +1,158 @@
-"""A work folder: what it holds, and whether a run may go on in it."""
+"""A work folder: the names of what it holds, and the claim that a run has on it."""
 
 import contextlib
 import hashlib
+import json
 import logging
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from t2t_jax import files
 from t2t_jax.config import Config, restore_config
-from t2t_jax.data.prepare import prepare_corpus
-from t2t_jax.data.prepared import Prepared, token_digests
-from t2t_jax.data.vocab import Vocabulary
 from t2t_jax.errors import InputError
-from t2t_jax.storage.lock import locked
+from t2t_jax.storage.lock import LOCK, Lock, locked
+from t2t_jax.storage.model_folder import CONFIG, is_model_folder
 
 log = logging.getLogger(__name__)
-# The model's settings that trained weights do not depend on.
-FREE_SETTINGS = tuple(
-    f"model.{key}" for key in ("dropout", "attention_dropout", "init_scale", "dtype", "attention_kernel")
-)
-# The settings that a finished run can change and still be what its config says.
-AFTERWARDS = re.compile(
-    r"data\.|decode\.|model\.(dtype|attention_kernel)|train\.(steps|.*_every|keep|average|micro|shard|max)"
-)
+
+
+class Output(NamedTuple):
+    """A test sentence, as it is in the three files of `outputs/`."""
+
+    src: str
+    hyp: str
+    ref: str
 
 
 class WorkFolder:
-    """`root` may be in a bucket. `local` is on this host: the same folder, or one in the cache."""
+    """The folder of one run, which may be in a bucket. `docs/formats.md` describes what it holds."""
 
     def __init__(self, location: files.PathLike) -> None:
-        self.root = self.local = files.path(location)
-        if files.is_remote(location):
-            self.local = files.cache_folder() / "work" / hashlib.sha256(str(self.root).encode()).hexdigest()[:16]
-        self.config, self.results = self.root / "config.json", self.root / "results.json"
-        self.data, self.checkpoints, self.model = (self.root / name for name in ("data", "checkpoints", "model"))
+        self.root = files.path(location)
+        self.config = self.root / CONFIG
+        self.data = self.root / "data"
+        self.checkpoints = self.root / "checkpoints"
+        self.metrics = self.root / "metrics.jsonl"
+        self.tensorboard = self.root / "tensorboard"
+        self.profile = self.root / "profile"
+        self.model = self.root / "model"
+        self.outputs = self.root / "outputs"
+        self.results = self.root / "results.json"
+        self.scratch = self.root / ".scratch"
+        self._lock: Lock | None = None
 
     def stored_config(self) -> Config:
         return restore_config(files.read_json(self.config, "config")["config"], self.config)
 
-    def test_outputs(self) -> list[tuple[str, ...]]:
-        """The source, output and reference of each test sentence, once they have been scored."""
-        paths = [self.root / "outputs" / f"test.{kind}" for kind in ("src", "hyp", "ref")]
-        if not all(path.exists() for path in paths):
-            return []
-        return list(zip(*(path.read_bytes().decode().removesuffix("\n").split("\n") for path in paths), strict=False))
+    def stored_tokens(self) -> dict[str, str]:
+        """The hashes of the vocabulary and of the training tokens that the checkpoints go with."""
+        return files.read_json(self.config, "tokens")["tokens"]
 
-    @contextlib.contextmanager
-    def claim(self, config: Config) -> Iterator[None]:
-        """Locks the folder, once it is known that nothing of the user's would be overwritten."""
-        if self.config.exists():
-            if "weights" in files.read_json(self.config, "format_version", "config"):
-                raise InputError(f"{self.root}: is a model folder; give it to --init-from, and a new --workdir")
-        elif self.root.exists() and not self.root.is_dir():
-            raise InputError(f"{self.root}: is a file, but the work folder must be a folder")
-        else:
-            for name in ("data", "checkpoints", "model", "results.json", "metrics.jsonl", "outputs", ".scratch"):
-                if (self.root / name).exists():
-                    raise InputError(f"{self.root}: has {name!r} but no config.json; choose another --workdir")
-        self.local.mkdir(parents=True, exist_ok=True)
-        with locked(self.root):
-            if not self.config.exists():
-                self._store(config, {})
-            yield
-
-    def prepare(
-        self,
-        config: Config,
-        data_dir: files.PathLike | None,
-        vocabulary: Vocabulary | None = None,
-        shared: Path | None = None,
-    ) -> Prepared:
-        """Checks `config` against any checkpoints, prepares the data or copies `shared`, and stores `config`."""
-        steps = []
-        if self.checkpoints.exists():
-            from t2t_jax.storage.checkpoints import saved_steps  # Orbax is slow to load
-
-            steps = saved_steps(self.checkpoints)
-        if steps:
-            self._check_resume(config, steps[-1])
-        if shared and not steps:
-            Prepared(shared).copy_to(self.data)
-        downloads = files.path(data_dir) if data_dir else files.cache_folder() / "data"
-        frozen = files.read_json(self.config, "tokens")["tokens"] if steps else None
-        prepared = prepare_corpus(config, self.data, self.local / ".scratch", downloads, vocabulary, frozen)
-        self._store(config, token_digests(prepared.manifest))
-        return prepared
-
-    def _store(self, config: Config, tokens: dict[str, str]) -> None:
+    def store_config(self, config: Config, tokens: dict[str, str]) -> None:
         stored = {"format_version": files.FORMAT_VERSION, "config": config.model_dump(mode="json"), "tokens": tokens}
         files.write_json(self.config, stored)
 
-    def _check_resume(self, config: Config, step: int) -> None:
-        old, new = self.stored_config().flat(), config.flat()
-        changes = {key: f"{key} was {old[key]} and is now {new[key]}" for key in new if old[key] != new[key]}
-        fixed = [key for key in changes if key.startswith(("model.", "train.optimizer")) and key not in FREE_SETTINGS]
-        if fixed:
-            raise InputError(f"{self.root}: cannot resume, because {'; '.join(changes[key] for key in fixed)}")
-        if config.train.steps < step:
-            raise InputError(f"{self.root}: is already at step {step}, past train.steps = {config.train.steps}")
-        if config.train.steps == step and (late := [changes[key] for key in changes if not AFTERWARDS.match(key)]):
-            raise InputError(f"{self.root}: has finished, but {'; '.join(late)}; choose another --workdir")
-        for key in changes:
-            if not key.startswith("data."):
-                log.warning(changes[key])
+    def saved_steps(self) -> list[int]:
+        """The steps that have a checkpoint, in order."""
+        if not self.checkpoints.exists():
+            return []
+        from t2t_jax.storage.checkpoints import saved_steps  # Orbax is slow to load
+
+        return saved_steps(self.checkpoints)
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        """Every whole line of the log. A killed run may have left half of one."""
+        records = []
+        for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else []:
+            with contextlib.suppress(ValueError):
+                records.append(json.loads(line))
+        return records
+
+    def write_test_outputs(self, outputs: Sequence[Output]) -> None:
+        for kind in Output._fields:
+            lines = (getattr(output, kind).replace("\n", " ") + "\n" for output in outputs)
+            files.write(self._output_file(kind), "".join(lines))
+
+    def test_outputs(self) -> list[Output]:
+        """Each test sentence, once they have been scored."""
+        paths = [self._output_file(kind) for kind in Output._fields]
+        if not all(path.exists() for path in paths):
+            return []
+        columns = [path.read_bytes().decode().removesuffix("\n").split("\n") for path in paths]
+        return [Output(*row) for row in zip(*columns, strict=False)]
+
+    def _output_file(self, kind: str) -> Path:
+        return self.outputs / f"test.{kind}"
+
+    def local_copy(self, path: Path) -> Path:
+        """Where this host writes what belongs at `path`: that very place, or for a bucket one in the cache."""
+        if not files.is_remote(self.root):
+            return path
+        name = hashlib.sha256(str(self.root).encode()).hexdigest()[:16]
+        return files.cache_folder() / "work" / name / str(path.relative_to(self.root))
+
+    def upload(self, path: Path) -> None:
+        """Sends the local copy of a log file or folder to the bucket. A failure is no reason to stop the run."""
+        if not files.is_remote(self.root):
+            return
+        local = self.local_copy(path)
+        for file in [local] if local.is_file() else filter(Path.is_file, local.rglob("*")):
+            try:
+                self.check_lock()
+                files.copy(file, path.joinpath(*file.relative_to(local).parts))
+            except Exception as error:
+                log.warning("could not upload %s: %s", file.name, error)
+
+    @contextlib.contextmanager
+    def claim(self, config: Config) -> Iterator[None]:
+        """Locks the folder, once it is known that nothing of the user's would be overwritten.
+
+        If the folder was no work folder before, and the block fails before any data is prepared, it is none after.
+        """
+        self._refuse_other_content()
+        was_there, was_work_folder = self.root.exists(), self.config.exists()
+        self.local_copy(self.root).mkdir(parents=True, exist_ok=True)
+        with locked(self.root) as self._lock:
+            try:
+                if not self.config.exists():
+                    self.store_config(config, {})
+                yield
+            except Exception:
+                if not was_work_folder and not self.data.exists():
+                    self._remove_traces(keep_folder=was_there)
+                raise
+            finally:
+                self._lock = None
+
+    def check_lock(self) -> None:
+        """Raises if this host held the lock and has lost it, since another run may then be writing here."""
+        if self._lock is not None:
+            self._lock.check()
+
+    def _refuse_other_content(self) -> None:
+        if self.config.exists():
+            if is_model_folder(self.root):
+                raise InputError(f"{self.root}: is a model folder; give it to --init-from, and a new --workdir")
+            files.read_json(self.config, "format_version", "config")
+        elif self.root.exists() and not self.root.is_dir():
+            raise InputError(f"{self.root}: is a file, but the work folder must be a folder")
+        else:
+            for path in (
+                self.data,
+                self.checkpoints,
+                self.model,
+                self.results,
+                self.metrics,
+                self.outputs,
+                self.scratch,
+            ):
+                if path.exists():
+                    raise InputError(f"{self.root}: has {path.name!r} but no {CONFIG}; choose another --workdir")
+
+    def _remove_traces(self, keep_folder: bool) -> None:
+        with contextlib.suppress(OSError):
+            self.config.unlink()
+            (self.root / LOCK).unlink(missing_ok=True)
+            if not keep_folder and not files.is_remote(self.root):
+                self.root.rmdir()

@@ -9,13 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from t2t_jax import files
-from t2t_jax.config import Config, load_config
+from t2t_jax.config import Config, load_config, roles, settings_without
 from t2t_jax.errors import InputError, require
 from t2t_jax.storage.work_folder import WorkFolder
 from t2t_jax.tools.info import info
 from t2t_jax.tools.page import fill
 from t2t_jax.tools.sweep import TABLE3
-from t2t_jax.training.metrics import FILE, read_metrics
 
 Run = dict[str, Any]
 # BLEU on newstest2014 and training FLOPs, from the paper's Table 2.
@@ -71,7 +70,11 @@ def _find(workdirs: Sequence[files.PathLike]) -> list[Path]:
     folders, order = [], {name: place for place, name in enumerate(TABLE3)}
     for root in map(files.path, workdirs):
         inside = sorted(root.iterdir(), key=lambda f: (order.get(f.name, len(order)), f.name)) if root.is_dir() else []
-        found = [root] if (root / FILE).exists() else [folder for folder in inside if (folder / FILE).exists()]
+        found = (
+            [root]
+            if WorkFolder(root).metrics.exists()
+            else [folder for folder in inside if WorkFolder(folder).metrics.exists()]
+        )
         if not found:
             raise InputError(f"{root}: is not a work folder in which training has begun, nor a folder of them")
         folders += [folder if files.is_remote(folder) else folder.resolve() for folder in found]
@@ -82,7 +85,7 @@ def summarize(folder: files.PathLike) -> Run:
     """A run's figures, finished or not, under the keys of `COLUMNS`."""
     work = WorkFolder(folder)
     run: Run = {"name": work.root.name, "parameters": info(work.root)["parameters"]}
-    for record in read_metrics(work.root):
+    for record in work.read_metrics():
         run |= {"steps": record["step"]} | {key: value for key, value in record.items() if key in COLUMNS}
     if work.results.exists():
         results = files.read_json(work.results, "test", "train_flops", "train_seconds", "devices")
@@ -107,8 +110,7 @@ def summarize(folder: files.PathLike) -> Run:
 
 def _recipe(config: Config) -> dict[str, Any]:
     """The settings that make a run the paper's, on whatever hardware and seed."""
-    free = r"seed|_every|keep_checkpoints|micro_batch|shard_optimizer|dtype|attention_kernel"
-    return {key: value for key, value in config.flat().items() if not re.search(free, key)}
+    return settings_without(config, *roles.INCIDENTAL)
 
 
 def _cells(runs: Sequence[Run]) -> list[list[str]]:
@@ -128,7 +130,11 @@ def _html_table(cells: Sequence[Sequence[str]]) -> str:
 def _curves(folders: Sequence[Path]) -> str:
     figures, matplotlib = require("matplotlib.figure", "plots"), require("matplotlib", "plots")
     colours = list(map(matplotlib.colors.to_hex, matplotlib.colormaps["tab20"].colors))
-    colours, records, pictures = colours[::2] + colours[1::2], list(map(read_metrics, folders)), []
+    colours, records, pictures = (
+        colours[::2] + colours[1::2],
+        [WorkFolder(folder).read_metrics() for folder in folders],
+        [],
+    )
     for key, title in CURVES.items():
         figure = figures.Figure((5.2, 3.4), layout="constrained")
         axes = figure.subplots()

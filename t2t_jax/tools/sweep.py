@@ -3,14 +3,14 @@
 import logging
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
 import jax
 
 from t2t_jax import files, parallel
-from t2t_jax.config import Config
+from t2t_jax.config import Config, Role, settings_without
 from t2t_jax.data.prepared import Prepared
 from t2t_jax.errors import InputError
 from t2t_jax.storage.lock import Busy
@@ -74,7 +74,12 @@ def table3_configs(base: Config) -> dict[str, Config]:
 
 
 def sweep_table3(
-    base: Config, workdir: files.PathLike, *, rows: Sequence[str] | None = None, data_dir: files.PathLike | None = None
+    base: Config,
+    workdir: files.PathLike,
+    *,
+    rows: Sequence[str] | None = None,
+    data_dir: files.PathLike | None = None,
+    on_data_ready: Callable[[], None] | None = None,
 ) -> list[str]:
     """Trains the rows that are not finished, each in `workdir/ROW`, and returns their work folders.
 
@@ -86,15 +91,21 @@ def sweep_table3(
         raise InputError(f"Table 3 has no row {min(unknown)!r}; its rows are {', '.join(configs)}")
     chosen = [name for name in configs if not rows or groups[name] & set(rows)]
     parallel.on_first_host(lambda: _prepare_in_turn(base, root / "corpus", data_dir))
+    if on_data_ready:
+        on_data_ready()
     corpus = Prepared(WorkFolder(root / "corpus").data).manifest["files"]
     for name in chosen:
         work = WorkFolder(root / name)
-        finished = work.results.exists() and work.stored_config() == configs[name]
+        finished = work.results.exists() and _same_run(work.stored_config(), configs[name])
         if not (finished and Prepared(work.data).manifest["files"] == corpus):
             log.info("row %s", name)
             train(configs[name], work.root, data_dir=data_dir, data_from=root / "corpus", test=False)
             jax.clear_caches()  # no row can use another's programs
     return [str(root / name) for name in chosen]
+
+
+def _same_run(one: Config, other: Config) -> bool:
+    return settings_without(one, Role.RUNTIME) == settings_without(other, Role.RUNTIME)
 
 
 def _prepare_in_turn(config: Config, folder: files.PathLike, data_dir: files.PathLike | None) -> object:

@@ -1,17 +1,28 @@
 """How one update is laid over the devices."""
 
+import contextlib
+import logging
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
+import jax
+
+from t2t_jax import parallel
 from t2t_jax.config import Config
+from t2t_jax.errors import InputError
+from t2t_jax.hardware import Device, memory_limit, native_dtype
 from t2t_jax.model.cost import activation_bytes, count_parameters
 from t2t_jax.model.transformer import Transformer
+from t2t_jax.training.attention_choice import choose_attention
 
+log = logging.getLogger(__name__)
 CPU_MEMORY = 6 << 30  # what a CPU, which reports none, is taken to have
+USABLE_MEMORY = 0.9  # the rest is left for validation, checkpoints on their way out, and gaps between arrays
 
 
 class Layout(NamedTuple):
-    """Each device takes `micro_batches` turns of `micro_rows` rows. Rows beyond the update's are padding."""
+    """Each device takes `micro_batches` batches of `micro_rows` rows. Rows beyond the update's are padding."""
 
     micro_batches: int
     micro_rows: int
@@ -21,15 +32,57 @@ class Layout(NamedTuple):
         return self.micro_batches * self.micro_rows
 
 
-def choose_layout(config: Config, vocab_size: int, devices: int, memory: int | None) -> Layout:
-    """The fewest turns that `train.micro_batch_tokens`, or else `memory` bytes a device, allows."""
+def settle_dtype(config: Config, device: Device) -> Config:
+    return config.replace({"model.dtype": native_dtype(device)}) if config.model.dtype == "auto" else config
+
+
+def settle_for_devices(config: Config) -> Config:
+    """`config` with no "auto" left in it, for the devices at hand. All hosts must call it."""
+    config = settle_dtype(config, jax.devices()[0])
+    choice = choose_attention(config)
+    if choice.fused_is_broken and config.model.attention_kernel == "cudnn":
+        raise InputError(f"model.attention_kernel = 'cudnn', but {choice.reason}; 'auto' takes plain attention")
+    log.log(
+        logging.WARNING if choice.fused_is_broken else logging.INFO, "attention: %s (%s)", choice.kernel, choice.reason
+    )
+    return config.replace({"model.attention_kernel": choice.kernel})
+
+
+def layout_for_devices(config: Config, vocab_size: int) -> Layout:
+    """`choose_layout` for the devices at hand. All hosts must call it."""
+    device = jax.local_devices()[0]
+    memory = min(parallel.gather(memory_limit(device) or 0))
+    return choose_layout(config, vocab_size, jax.device_count(), memory, device.platform)
+
+
+def choose_layout(config: Config, vocab_size: int, devices: int, memory: int | None, platform: str = "gpu") -> Layout:
+    """The fewest micro-batches that `train.micro_batch_tokens`, or else `memory` bytes a device, allows."""
     if config.train.micro_batch_tokens:
-        most = config.train.micro_batch_tokens // max(config.data.row_lengths)
+        most_rows = config.train.micro_batch_tokens // max(config.data.row_lengths)
     else:
-        # Weights and two moments, which may be sharded; then gradients, their sum and 16-bit weights.
-        per_parameter = 12 / (devices if config.train.shard_optimizer else 1) + 10
-        weights = per_parameter * count_parameters(Transformer(config.model, vocab_size))
-        most = int((0.9 * (memory or CPU_MEMORY) - weights) // activation_bytes(config, vocab_size))
+        free = USABLE_MEMORY * (memory or CPU_MEMORY) - parameter_bytes(config, vocab_size, devices)
+        most_rows = int(free // activation_bytes(config, vocab_size, platform))
     rows = math.ceil(config.rows_per_update / devices)
-    turns = math.ceil(rows / max(1, most))
-    return Layout(turns, math.ceil(rows / turns))
+    micro_batches = math.ceil(rows / max(1, most_rows))
+    return Layout(micro_batches, math.ceil(rows / micro_batches))
+
+
+def parameter_bytes(config: Config, vocab_size: int, devices: int) -> int:
+    """What a device holds whatever the size of a micro-batch."""
+    state = 12 / devices if config.train.shard_optimizer else 12  # weights and two moments, in float32
+    working = 4 + 4 + 2  # a micro-batch's gradients, their sum, and the weights in 16 bits
+    return int((state + working) * count_parameters(Transformer(config.model, vocab_size)))
+
+
+@contextlib.contextmanager
+def memory_advice() -> Iterator[None]:
+    """Turns XLA's report that memory ran out into the settings that help."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise InputError(
+            "the device ran out of memory; set or lower train.micro_batch_tokens, the tokens that a device "
+            "takes at once, or set model.remat (the update stays the same)"
+        ) from error

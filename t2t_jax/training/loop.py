@@ -1,179 +1,210 @@
 """The training loop."""
 
 import collections
-import concurrent.futures
 import contextlib
 import dataclasses
 import datetime
 import logging
-import math
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import NamedTuple
 
 import jax
 
 from t2t_jax import parallel
 from t2t_jax.batch import Batch
 from t2t_jax.config import Config
-from t2t_jax.data.packing import Cursor, batches
+from t2t_jax.data.packing import Cursor
 from t2t_jax.data.prepared import Prepared
+from t2t_jax.data.store import TokenStore
 from t2t_jax.errors import InputError
+from t2t_jax.hardware import host_peak_flops, peak_memory
 from t2t_jax.inference.translator import Translator
+from t2t_jax.model.cost import update_flops
 from t2t_jax.model.transformer import Params
 from t2t_jax.progress import progress_bar
 from t2t_jax.storage.checkpoints import Checkpoints
 from t2t_jax.storage.work_folder import WorkFolder
-from t2t_jax.training.layout import choose_layout
+from t2t_jax.training.feed import device_batches
+from t2t_jax.training.layout import layout_for_devices
 from t2t_jax.training.loss import LossSums
 from t2t_jax.training.metrics import Metrics
 from t2t_jax.training.optimizer import make_schedule
+from t2t_jax.training.profiler import Profiler
+from t2t_jax.training.progress import Progress, Totals
+from t2t_jax.training.sharded_step import Update, build_training, compile_update
 from t2t_jax.training.signals import Interrupted, Signals
-from t2t_jax.training.step import TrainState, build_training
+from t2t_jax.training.step import TrainState
+from t2t_jax.training.stopwatch import Stopwatch
 from t2t_jax.training.validation import validate
 
 log = logging.getLogger(__name__)
-PREFETCH = 32  # enough batches to cover the packing of a window
 HOSTS_AGREE_EVERY = 10  # steps between asking the other hosts for signals, which stalls the devices
 
 
-@dataclasses.dataclass
-class Progress:
-    """What a checkpoint holds beside its arrays."""
+class _InFlight(NamedTuple):
+    """An update that the devices may still be working on."""
 
-    step: int = 0
-    cursor: Cursor = dataclasses.field(default_factory=Cursor)
-    target_tokens: int = 0
-    seconds: float = 0.0
-    skipped: int = 0
-    skipped_in_a_row: int = 0
-    unlogged: list[float] = dataclasses.field(default_factory=lambda: [0.0] * 4)  # LossSums, then seconds
+    sums: LossSums
+    cursor: Cursor
 
 
 class Trainer:
-    """Takes a work folder from its last checkpoint, or from the start, to `train.steps`."""
+    """Takes a work folder from its last checkpoint, or from the start, to `train.steps`.
 
-    def __init__(
-        self, config: Config, work: WorkFolder, data: Prepared, signals: Signals, params: Params | None
-    ) -> None:
-        self.config, self.work, self.data, self.signals = config, work, data, signals
+    Making one restores the checkpoint and changes nothing in the folder. The config must be settled for the devices.
+    """
+
+    def __init__(self, config: Config, work: WorkFolder, vocab_size: int, initial_params: Params | None) -> None:
+        self.config, self.work, self.vocab_size = config, work, vocab_size
+        self.stopwatch, self.signals = Stopwatch(), Signals()
         self.mesh = parallel.make_mesh(jax.devices())
-        memory = min(parallel.gather((jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 0)))
-        self.layout = choose_layout(config, len(data.vocabulary), self.mesh.size, memory)
-        training = build_training(config, len(data.vocabulary), self.mesh, self.layout.micro_batches)
-        self.update, self.schedule = training.step, make_schedule(config)
+        self.layout = layout_for_devices(config, vocab_size)
+        self.training = build_training(config, vocab_size, self.mesh, self.layout.micro_batches)
+        self.schedule = make_schedule(config)
         self.checkpoints = Checkpoints(work.checkpoints, config.train)
         if self.checkpoints.latest is None:
-            self.state, self.progress = training.start(params), Progress()
+            with self.stopwatch.measure("compile"):
+                self.state, self.progress = self.training.start(initial_params), Progress()
         else:
-            params, rest, saved = self.checkpoints.restore(training.shapes.params, training.shapes[1:])
-            self.state = TrainState(params, *rest)
-            self.progress = Progress(cursor=Cursor(*saved.pop("cursor")), **saved)
+            params, *rest = self.training.shapes
+            saved = self.checkpoints.restore(params, tuple(rest))
+            self.state = TrainState(saved.params, *saved.optimizer)
+            self.progress = Progress.from_json(saved.progress)
             log.info("resuming from step %d", self.progress.step)
-        self.metrics = Metrics(work, self.progress.step)
+        self._update: Update | None = None
+        self._peak_flops = 0.0
+        self._recent_seconds: list[float] = []  # of each update since the last line of the log
+        self._clock = time.monotonic()  # when the last update was seen to end
 
-    def run(self) -> Progress:
+    def run(self, data: Prepared, store: TokenStore, profiled: range) -> Progress:
+        """Trains to the end. A signal saves a checkpoint and raises `Interrupted`."""
         train = self.config.train
+        parameters = sum(x.size for x in jax.tree.leaves(self.state.params))
         log.info(
-            f"{sum(x.size for x in jax.tree.leaves(self.state.params)):,} parameters; an update is "
+            f"{parameters:,} parameters, computing in {self.config.model.dtype}; an update is "
             f"{self.config.rows_per_update} rows, {self.layout.micro_batches} × {self.layout.micro_rows} a device"
         )
         with contextlib.ExitStack() as stack:
-            stack.callback(self.checkpoints.close)
-            stack.callback(self.metrics.close)
-            stream = stack.enter_context(contextlib.closing(self._batches()))
+            stack.enter_context(self.checkpoints.writing())
+            self.metrics = stack.enter_context(contextlib.closing(Metrics(self.work, self.progress.step)))
+            self.profiler = stack.enter_context(contextlib.closing(Profiler(self.work, profiled, self.progress.step)))
+            feed = device_batches(store, self.config, self.progress.cursor, self.mesh, self.layout)
+            stack.callback(feed.close)
             show = stack.enter_context(progress_bar("training", train.steps, self.progress.step))
             try:
+                # A step is saved before it is validated, so a run that resumes at that step validates it again.
                 while True:
                     if self._due(train.eval_every, self.progress.step):
-                        self._validate()
+                        self._validate(data)
                     if self.progress.step == train.steps:
-                        return self.progress
-                    self._advance(stream, show)
+                        break
+                    self._train_until_pause(feed, show)
                     if self._due(train.checkpoint_every, self.progress.step):
                         self._save()
             except Interrupted:
                 self._save()
                 raise
+        log.info("time: %s; peak memory %.2f GB", self.stopwatch.describe(), peak_memory() / 1e9)
+        return self.progress
 
     def _due(self, every: int, step: int) -> bool:
         return step > 0 and (step % every == 0 or step == self.config.train.steps)
 
-    def _advance(self, stream: Iterator[tuple[Batch, Cursor]], show: Callable[..., None]) -> None:
-        """Runs to the next checkpoint or validation. Results are read a step late, so devices never wait."""
-        train, pending = self.config.train, collections.deque[tuple[LossSums, Cursor]]()
+    def _train_until_pause(self, feed: Iterator[tuple[Batch, Cursor]], show: Callable[..., None]) -> None:
+        """Runs to the next checkpoint or validation. Results are read a step late, so that devices never wait."""
+        train, update = self.config.train, self._compiled_update()
+        in_flight = collections.deque[_InFlight]()
+        self.profiler.before(self.progress.step + 1)
         self._clock = time.monotonic()
         for step in range(self.progress.step + 1, train.steps + 1):
-            batch, cursor = next(stream)
-            self.state, sums = self.update(self.state, batch)
-            pending.append((sums, cursor))
+            with self.stopwatch.measure("input"):
+                batch, cursor = next(feed)
+            with jax.profiler.StepTraceAnnotation("update", step_num=step):
+                self.state, sums = update(self.state, batch)
+            in_flight.append(_InFlight(sums, cursor))
             pause = self._due(train.eval_every, step) or self._due(train.checkpoint_every, step)
-            ask = self.signals.received if jax.process_count() == 1 else step % HOSTS_AGREE_EVERY == 0
-            while len(pending) > (0 if pause or ask else 1):
-                self._record(*pending.popleft(), show)
-            if ask:
+            pause = pause or self.profiler.needs_pause_after(step)
+            check_signals = self.signals.received if jax.process_count() == 1 else step % HOSTS_AGREE_EVERY == 0
+            while len(in_flight) > (0 if pause or check_signals else 1):
+                self._record(in_flight.popleft(), show)
+            if check_signals:
                 self.signals.check()
             if pause:
-                return
+                break
+        self.profiler.before(self.progress.step + 1)
 
-    def _record(self, sums: LossSums, cursor: Cursor, show: Callable[..., None]) -> None:
-        progress, train = self.progress, self.config.train
-        values = [float(x) for x in jax.device_get(sums)]
-        seconds, self._clock = time.monotonic() - self._clock, time.monotonic()
-        progress.step, progress.cursor, progress.seconds = (progress.step + 1, cursor, progress.seconds + seconds)
-        if math.isfinite(values[0]):
-            progress.skipped_in_a_row = 0
-            progress.target_tokens += int(values[2])
-            progress.unlogged = [a + b for a, b in zip(progress.unlogged, [*values, seconds], strict=True)]
-        else:
-            progress.skipped, progress.skipped_in_a_row = progress.skipped + 1, progress.skipped_in_a_row + 1
+    def _compiled_update(self) -> Update:
+        if self._update is None:
+            with self.stopwatch.measure("compile"):
+                self._peak_flops = sum(parallel.gather(host_peak_flops(self.config.model.dtype)))
+                self._update = compile_update(self.training, self.config, self.mesh, self.layout)
+        return self._update
+
+    def _record(self, update: _InFlight, show: Callable[..., None]) -> None:
+        """Waits for an update to end, and counts it."""
+        progress, sums = self.progress, jax.device_get(update.sums)
+        now = time.monotonic()
+        seconds, self._clock = now - self._clock, now
+        progress.add(Totals(float(sums.loss), float(sums.nll), float(sums.tokens), seconds), update.cursor)
+        self._recent_seconds.append(seconds)
+        if progress.skipped_in_a_row:
             log.warning("step %d is not finite and is skipped", progress.step)
-            if progress.skipped_in_a_row >= train.max_skipped:
-                raise InputError(
-                    f"training has diverged: {progress.skipped_in_a_row} updates in a row were not finite; lower "
-                    "train.learning_rate or raise train.warmup_steps, and the run goes on from its last checkpoint"
-                )
-        loss, nll, tokens, seconds = progress.unlogged
-        loss, nll, speed = (loss / tokens, nll / tokens, tokens / seconds) if tokens else (math.nan,) * 3
-        show(progress.step, status := f"loss {loss:.3f}, {speed:,.0f} tokens/s")
-        if self._due(train.log_every, progress.step):
-            rate = float(self.schedule(progress.step - progress.skipped - 1))
-            figures = {"loss": loss, "nll": nll, "learning_rate": rate, "tokens_per_second": speed}
-            counts = {"target_tokens": progress.target_tokens, "epoch": cursor.epoch, "skipped": progress.skipped}
-            self.metrics.write(progress.step, figures | counts)
-            progress.unlogged = [0.0] * 4
-            self.checkpoints.check()
-            if not sys.stderr.isatty():
-                left = datetime.timedelta(seconds=round(seconds * (train.steps - progress.step) / train.log_every))
-                log.info("step %d/%d: %s, %s left", progress.step, train.steps, status, left)
+        if progress.skipped_in_a_row >= self.config.train.max_skipped:
+            raise self._divergence()
+        mean_seconds = sum(self._recent_seconds) / len(self._recent_seconds)
+        mfu = update_flops(self.config, self.vocab_size) / mean_seconds / self._peak_flops
+        figures = progress.unlogged.means() | {"mfu": mfu}
+        status = "loss {loss:.3f}, {tokens_per_second:,.0f} tokens/s, MFU {mfu:.0%}".format(**figures)
+        show(progress.step, status)
+        if self._due(self.config.train.log_every, progress.step):
+            self._log(figures, status, mean_seconds)
 
-    def _batches(self) -> Any:
-        """This host's rows, built and sent to its devices while they work."""
-        config, rows = self.config, self.layout.device_rows
-        places = [i for i, device in enumerate(self.mesh.devices) if device.process_index == jax.process_index()]
-        own = range(places[0] * rows, (places[-1] + 1) * rows)
-        store, lengths = self.data.open_store(), config.data.row_lengths
-        source = batches(store, lengths, config.rows_per_update, config.train.seed, self.progress.cursor, own)
-        placed = ((parallel.from_hosts(batch, self.mesh), cursor) for batch, cursor in source)
-        with concurrent.futures.ThreadPoolExecutor(1) as pool:
-            queue = collections.deque(pool.submit(next, placed) for _ in range(PREFETCH))
-            while True:
-                queue.append(pool.submit(next, placed))
-                yield queue.popleft().result()
+    def _log(self, figures: dict[str, float], status: str, seconds_an_update: float) -> None:
+        progress, steps = self.progress, self.config.train.steps
+        self.work.check_lock()
+        self.checkpoints.raise_failed_save()
+        more = {
+            "learning_rate": float(self.schedule(progress.step - progress.skipped - 1)),
+            "target_tokens": progress.target_tokens,
+            "epoch": progress.cursor.epoch,
+            "skipped": progress.skipped,
+            "peak_memory_bytes": peak_memory(),
+        }
+        self.metrics.write(progress.step, figures | more | self.stopwatch.shares())
+        progress.unlogged, self._recent_seconds = Totals(), []
+        if not sys.stderr.isatty():
+            left = datetime.timedelta(seconds=round(seconds_an_update * (steps - progress.step)))
+            log.info("step %d/%d: %s, %s left", progress.step, steps, status, left)
+
+    def _divergence(self) -> InputError:
+        latest = self.checkpoints.latest
+        restart = "the start" if latest is None else f"its last good checkpoint, step {latest}"
+        return InputError(
+            f"training has diverged: {self.progress.skipped_in_a_row} updates in a row were not finite; lower "
+            f"train.learning_rate or raise train.warmup_steps, and the run goes on from {restart}"
+        )
 
     def _save(self) -> None:
-        if self.progress.step not in (0, self.checkpoints.latest):
+        step = self.progress.step
+        # Weights that have just given NaN must not push out a checkpoint from before. The last step makes the model.
+        in_doubt = self.progress.skipped_in_a_row > 0 and step < self.config.train.steps
+        if step in (0, self.checkpoints.latest) or in_doubt:
+            return
+        with self.stopwatch.measure("save"):
+            self.work.check_lock()
             self.metrics.upload()
-            self.checkpoints.save(
-                self.progress.step, self.state.params, self.state[1:], dataclasses.asdict(self.progress)
-            )
+            params, *rest = self.state
+            self.checkpoints.save(step, params, tuple(rest), dataclasses.asdict(self.progress))
 
-    def _validate(self) -> None:
-        if examples := self.data.examples("valid"):
-            log.info("step %d: validating", self.progress.step)
-            translator = Translator(self.config, self.data.vocabulary, parallel.to_host(self.state.params))
+    def _validate(self, data: Prepared) -> None:
+        if not (examples := data.examples("valid")):
+            return
+        log.info("step %d: validating", self.progress.step)
+        with self.stopwatch.measure("validation"):
+            translator = Translator(self.config, data.vocabulary, parallel.to_host(self.state.params))
             figures = validate(translator, examples, self.signals)
-            self.metrics.write(self.progress.step, figures)
-            shown = (f"{name.replace('_', ' ')} {value:.2f}" for name, value in figures.items() if "lines" not in name)
-            log.info("step %d: %s", self.progress.step, ", ".join(shown))
+        self.metrics.write(self.progress.step, figures)
+        shown = (f"{name.replace('_', ' ')} {value:.2f}" for name, value in figures.items() if "lines" not in name)
+        log.info("step %d: %s", self.progress.step, ", ".join(shown))

@@ -1,28 +1,12 @@
-"""`metrics.jsonl` and the TensorBoard events."""
+"""Writes a run's figures as JSON Lines and as TensorBoard events."""
 
 import json
-import logging
 import math
-from pathlib import Path
-from typing import Any
 
 import jax
 
 from t2t_jax import files
 from t2t_jax.storage.work_folder import WorkFolder
-
-FILE = "metrics.jsonl"
-
-
-def read_metrics(folder: Path) -> list[dict[str, Any]]:
-    """Every whole line. A killed run may have left half of one."""
-    records = []
-    for line in (folder / FILE).read_bytes().splitlines() if (folder / FILE).exists() else []:
-        try:
-            records.append(json.loads(line))
-        except ValueError:
-            continue
-    return records
 
 
 class Metrics:
@@ -30,33 +14,37 @@ class Metrics:
 
     def __init__(self, work: WorkFolder, step: int) -> None:
         """Forgets what was logged after the checkpoint at `step`, since the run does that again."""
-        self._work, self._board = work, None
-        if jax.process_index() == 0:
-            from tensorboardX import SummaryWriter
+        self._work, self._file, self._board = work, work.local_copy(work.metrics), None
+        if jax.process_index() != 0:
+            return
+        from tensorboardX import SummaryWriter
 
-            kept = [r for r in read_metrics(work.root) if r["step"] < step or (r["step"] == step and "loss" in r)]
-            files.write(work.local / FILE, "".join(json.dumps(record) + "\n" for record in kept))
-            self._board = SummaryWriter(str((work.local / "tensorboard").resolve()), purge_step=step + 1)
+        def precedes_checkpoint(record: dict) -> bool:
+            is_validation = "loss" not in record
+            return record["step"] < step or (record["step"] == step and not is_validation)
+
+        kept = filter(precedes_checkpoint, work.read_metrics())
+        files.write(self._file, "".join(json.dumps(record) + "\n" for record in kept))
+        self._board = SummaryWriter(str(work.local_copy(work.tensorboard).resolve()), purge_step=step + 1)
 
     def write(self, step: int, values: dict[str, float]) -> None:
-        if self._board:
-            finite = {name: value for name, value in values.items() if math.isfinite(value)}
-            with (self._work.local / FILE).open("a", encoding="utf-8") as stream:
-                stream.write(json.dumps({"step": step, **dict.fromkeys(values), **finite}) + "\n")
-            for name, value in finite.items():
+        """Adds a line, in which a value that is not finite is null."""
+        if self._board is None:
+            return
+        record = {name: value if math.isfinite(value) else None for name, value in values.items()}
+        with files.naming(self._file), self._file.open("a", encoding="utf-8") as stream:
+            stream.write(json.dumps({"step": step, **record}) + "\n")
+        for name, value in record.items():
+            if value is not None:
                 self._board.add_scalar(name, value, step)
 
     def upload(self) -> None:
-        if self._board:
+        if self._board is not None:
             self._board.flush()
-            local, root = self._work.local, self._work.root
-            for file in [local / FILE, *(local / "tensorboard").iterdir()] if local is not root else []:
-                try:
-                    files.copy(file, root / str(file.relative_to(local)))
-                except Exception as error:  # no reason to lose the checkpoint that comes next
-                    logging.getLogger(__name__).warning("could not upload %s: %s", file.name, error)
+            self._work.upload(self._work.metrics)
+            self._work.upload(self._work.tensorboard)
 
     def close(self) -> None:
-        if self._board:
+        if self._board is not None:
             self._board.close()
             self.upload()

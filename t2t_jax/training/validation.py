@@ -14,7 +14,9 @@ from t2t_jax.training.signals import Signals
 T = TypeVar("T")
 
 
-def share(work: Callable[[Sequence[Example]], list[T]], examples: Sequence[Example], signals: Signals) -> list[T]:
+def share_among_hosts(
+    work: Callable[[Sequence[Example]], list[T]], examples: Sequence[Example], signals: Signals
+) -> list[T]:
     """`work`'s result for each example, in order, on every host."""
     hosts = jax.process_count()
     shares = signals.gather(lambda: work(examples[jax.process_index() :: hosts]))
@@ -32,7 +34,7 @@ def validate(translator: Translator, examples: Sequence[Example], signals: Signa
             zip(predict(translator, mine), translator.score_ids(sources, targets), map(len, targets), strict=True)
         )
 
-    outputs, log_probs, lengths = zip(*share(work, examples, signals), strict=True)
+    outputs, log_probs, lengths = zip(*share_among_hosts(work, examples, signals), strict=True)
     loss = -sum(log_probs) / sum(lengths)
     scores = grade(translator.config, outputs, examples, "sacrebleu")
     figures = {"loss": loss, "perplexity": math.exp(min(loss, 700)), "lines": len(outputs)}

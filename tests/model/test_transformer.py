@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -111,3 +113,38 @@ def test_a_wrong_input_is_named(source, target, message):
     model, params = small_model()
     with pytest.raises((TypeError, ValueError), match=message):
         jax.eval_shape(model.apply, {"params": params}, source, target)
+
+
+def test_remat_changes_no_name_loss_or_gradient_even_with_dropout_and_keeps_less():
+    batch = batch_of([5, 7])
+
+    def run(remat):
+        model, params = small_model(num_layers=2, dropout=0.2, remat=remat)
+
+        def loss(params):
+            logits = model.apply({"params": params}, *batch, True, rngs={"dropout": jax.random.key(0)})
+            return cross_entropy(logits, batch.target).loss
+
+        kept = jax.eval_shape(lambda: jax.tree.leaves(jax.vjp(loss, params)[1]))
+        cache = jax.eval_shape(lambda: model.apply({"params": params}, batch.source, 3, method="start"))
+        jax.eval_shape(
+            functools.partial(model.apply, method="step"), {"params": params}, cache, batch.target.ids[:, :1], 0
+        )
+        return jax.jit(jax.value_and_grad(loss))(params), sum(x.size for x in kept)
+
+    (plain, plain_size), (recomputed, recomputed_size) = run(False), run(True)
+    assert_close(recomputed, plain)
+    assert recomputed_size < plain_size / 2
+
+
+def test_attention_dropout_zeroes_its_share_of_the_weights_in_training_alone_and_scales_the_rest():
+    layer = t2t_jax.MultiHeadAttention(t2t_jax.ModelConfig(d_model=64, num_heads=1, attention_dropout=0.25))
+    x, identity = np.eye(64, dtype=np.float32)[None], {"kernel": np.eye(64, dtype=np.float32)}
+    # Each token's value is its own one-hot vector, so the output is the matrix of weights.
+    params = {"params": dict.fromkeys(("query", "key", "value", "output"), identity)}
+    weights, dropped = (
+        layer.apply(params, x, x, None, on, rngs={"dropout": jax.random.key(0)}) for on in (False, True)
+    )
+    assert_close(weights.sum(axis=-1), np.ones((1, 64)))
+    assert np.mean(dropped == 0) == pytest.approx(0.25, abs=0.03)
+    assert_close(dropped, np.where(dropped == 0, 0, weights / 0.75))

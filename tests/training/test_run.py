@@ -1,5 +1,8 @@
+import functools
+import gzip
 import json
 import shutil
+import types
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +16,7 @@ from t2t_jax.model.transformer import param_shapes
 from t2t_jax.storage.checkpoints import mean_params, saved_steps
 from t2t_jax.storage.lock import locked
 from t2t_jax.storage.work_folder import WorkFolder
-from t2t_jax.training import loop
+from t2t_jax.training import loop, stopwatch
 from tests.support import assert_close, assert_same_run, logged, tiny_command, tiny_config, weights, write_corpus
 
 
@@ -36,13 +39,8 @@ def copy(finished, tmp_path):
 
 def tamper(monkeypatch, change):
     """Puts `change(real step, state, batch)` in the place of the trainer's step."""
-    build = loop.build_training
-
-    def patched(*args):
-        training = build(*args)
-        return training._replace(step=lambda state, batch: change(training.step, state, batch))
-
-    monkeypatch.setattr(loop, "build_training", patched)
+    compile_update = loop.compile_update
+    monkeypatch.setattr(loop, "compile_update", lambda *args: functools.partial(change, compile_update(*args)))
 
 
 def nan_at(steps):
@@ -94,11 +92,13 @@ def test_a_nan_at_step_3_is_skipped_and_counted(corpus, tmp_path, monkeypatch):
     assert all(np.isfinite(x).all() for x in weights(tmp_path).values())
 
 
-def test_many_nans_in_a_row_stop_the_run_with_sound_checkpoints(corpus, tmp_path, monkeypatch):
-    tamper(monkeypatch, nan_at(range(3, 99)))
-    with pytest.raises(InputError, match="5 updates in a row were not finite"):
+def test_many_nans_in_a_row_stop_the_run_which_keeps_and_names_the_checkpoint_before_them(
+    corpus, tmp_path, monkeypatch
+):
+    tamper(monkeypatch, nan_at(range(5, 99)))
+    with pytest.raises(InputError, match=r"5 updates in a row were not finite.*last good checkpoint, step 3"):
         t2t_jax.train(tiny_config(corpus, "train.max_skipped=5"), tmp_path)
-    assert saved_steps(tmp_path / "checkpoints") == [3, 6]
+    assert saved_steps(tmp_path / "checkpoints") == [3]
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(t2t_jax.load(tmp_path).params))
 
 
@@ -161,7 +161,8 @@ def test_init_from_brings_the_search_settings_that_the_config_leaves_out(corpus,
 
 
 def test_init_from_starts_at_step_0_with_the_models_weights_and_vocabulary(corpus, trained, tmp_path):
-    t2t_jax.train(tiny_config(corpus, "train.steps=1", "train.learning_rate=1e-6"), tmp_path, init_from=trained)
+    config = t2t_jax.load_config("small", ["train.steps=1", "train.learning_rate=1e-6", "train.batch_tokens=512"])
+    t2t_jax.train(config.replace({"data.train": [corpus], "data.holdout": 0}), tmp_path, init_from=trained)
     assert list(logged(tmp_path)) == [1]
     assert_close(weights(tmp_path), weights(trained))
     assert (tmp_path / "model" / "vocab.model").read_bytes() == (trained / "model" / "vocab.model").read_bytes()
@@ -192,3 +193,35 @@ def test_the_first_log_line_lists_the_devices_and_results_go_to_standard_output(
     printed = cli(*tiny_command(corpus, copy), "--json")
     assert printed.err.startswith("devices: 4 × cpu on 1 host")
     assert json.loads(printed.out) == json.loads((copy / "results.json").read_text())
+
+
+def test_the_log_shows_mfu_memory_and_where_time_goes_and_its_speed_leaves_out_compiling(corpus, tmp_path, monkeypatch):
+    clock = types.SimpleNamespace(now=0.0)
+
+    def taking(seconds, function):
+        def slow(*args):
+            clock.now += seconds
+            return function(*args)
+
+        return slow
+
+    for module in (loop, stopwatch):
+        monkeypatch.setattr(module, "time", types.SimpleNamespace(monotonic=lambda: clock.now))
+    compile_update = loop.compile_update
+    monkeypatch.setattr(loop, "compile_update", taking(70, lambda *args: taking(2, compile_update(*args))))
+    monkeypatch.setattr(loop.Checkpoints, "save", taking(10, loop.Checkpoints.save))
+    monkeypatch.setattr(loop, "host_peak_flops", lambda dtype: 1e9)
+    results = t2t_jax.train(tiny_config(corpus, "train.log_every=10", "train.checkpoint_every=5"), tmp_path)
+    [line] = WorkFolder(tmp_path).read_metrics()
+    assert results["train_seconds"] == 20 and line["tokens_per_second"] == results["target_tokens"] / 20
+    assert line["mfu"] == pytest.approx(results["train_flops"] / 20 / 1e9) and line["peak_memory_bytes"] > 1e8
+    assert [line[f"{kind}_share"] for kind in ("input", "compile", "validation", "save")] == [0, 0.7, 0, 0.1]
+
+
+def test_a_profile_holds_the_steps_asked_for_and_changes_nothing(corpus, finished, tmp_path, cli):
+    assert "1 ≤ FIRST ≤ LAST ≤ 10" in cli(*tiny_command(corpus, tmp_path), "--profile", "9:11", status=2).err
+    cli(*tiny_command(corpus, tmp_path), "--profile", "5:7")
+    [trace] = (tmp_path / "profile").rglob("perfetto_trace.json.gz")
+    events = json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
+    assert sorted(event["args"]["step_num"] for event in events if event.get("name") == "update") == ["5", "6", "7"]
+    assert_same_run(tmp_path, finished)

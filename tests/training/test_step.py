@@ -11,7 +11,7 @@ import t2t_jax
 from t2t_jax import Batch, Config, cross_entropy, init_state, load_config, pad, parallel, train_step
 from t2t_jax.training.layout import choose_layout
 from t2t_jax.training.optimizer import make_schedule
-from t2t_jax.training.step import build_training
+from t2t_jax.training.sharded_step import build_training
 from tests.support import SMALL, V, assert_close, batch_of, sentences, small_model
 
 KEY = jax.random.key(0)
@@ -142,3 +142,12 @@ def test_a_wrong_argument_is_named():
         step(STATE, tuple(BATCH), KEY)
     with pytest.raises(ValueError, match="logits"):
         cross_entropy(np.zeros((8, V)), Batch(*BATCH).target)
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "muon"])
+def test_weight_decay_shrinks_matrices_by_rate_times_decay_and_leaves_biases_and_norms(optimizer):
+    config = Config(train={"optimizer": optimizer, "weight_decay": 0.1, "learning_rate": 0.5, "warmup_steps": 1})
+    made = t2t_jax.make_optimizer(config)
+    params = {"embedding": PARAMS["embedding"], "layer": PARAMS["encoder_0"]["feed_forward"]}
+    updates, _ = jax.jit(made.update)(jax.tree.map(np.zeros_like, params), made.init(params), params)
+    assert_close(updates, jax.tree.map(lambda x: -0.05 * x * (x.ndim == 2), params))

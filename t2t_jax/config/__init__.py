@@ -1,0 +1,34 @@
+"""Settings: their schema, their roles, and how they are read."""
+
+from t2t_jax.config.loading import load_config, parse_overrides, presets, restore_config
+from t2t_jax.config.roles import Role
+from t2t_jax.config.schema import (
+    Config,
+    DataConfig,
+    DecodeConfig,
+    ModelConfig,
+    TrainConfig,
+    VocabConfig,
+    own_settings,
+    role_of,
+    settings_with,
+    settings_without,
+)
+
+__all__ = [
+    "Config",
+    "DataConfig",
+    "DecodeConfig",
+    "ModelConfig",
+    "Role",
+    "TrainConfig",
+    "VocabConfig",
+    "load_config",
+    "own_settings",
+    "parse_overrides",
+    "presets",
+    "restore_config",
+    "role_of",
+    "settings_with",
+    "settings_without",
+]

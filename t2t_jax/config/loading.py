@@ -1,0 +1,80 @@
+"""Reads settings from presets, TOML files, `--set` and stored folders."""
+
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from t2t_jax import files
+from t2t_jax.config.schema import Config, flatten, from_flat
+from t2t_jax.errors import InputError
+from t2t_jax.text.lines import read_lines
+
+
+def presets() -> dict[str, Path]:
+    """Each preset's file, by name. They are inside an installed package, and beside it in a checkout."""
+    package = Path(__file__).parents[1]
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    return {file.stem: file for file in sorted(folder.glob("*.toml"))}
+
+
+def load_config(source: files.PathLike, overrides: Iterable[str] = ()) -> Config:
+    """Reads a preset or a TOML file.
+
+    Args:
+        source: A preset's name, or the path of a TOML file.
+        overrides: Changes in the form of `--set`, such as "train.steps=10".
+
+    Returns:
+        The checked settings.
+
+    Examples:
+        >>> load_config("base_ende", ["model.num_layers=2"]).model.num_layers
+        2
+    """
+    settings: dict[str, Any] = {}
+    preset_keys: set[str] = set()
+    for file, own in _read_with_parents(str(source), Path(), ()):
+        settings |= own
+        preset_keys = preset_keys | set(own) if file in presets().values() else preset_keys - set(own)
+    changes = parse_overrides(overrides)
+    return from_flat(settings | changes, preset_keys - set(changes))
+
+
+def restore_config(stored: Any, file: Path) -> Config:
+    """The config that `model_dump` wrote into a work folder or a model folder."""
+    try:
+        return from_flat(flatten(dict(stored)))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{file}: is damaged ({error})") from error
+
+
+def parse_overrides(overrides: Iterable[str]) -> dict[str, Any]:
+    """Values are TOML; one that is not is text, and `none` clears a key."""
+    settings = {}
+    for override in overrides:
+        key, equals, text = (part.strip() for part in override.partition("="))
+        if not equals:
+            raise InputError(f"--set {override}: expected KEY=VALUE, such as train.steps=1000")
+        try:
+            settings[key] = tomllib.loads(f"value = {text}")["value"]
+        except (ValueError, RecursionError):
+            settings[key] = None if text.lower() in ("none", "null") else text
+    return settings
+
+
+def _read_with_parents(source: str, folder: Path, seen: tuple[Path, ...]) -> list[tuple[Path, dict[str, Any]]]:
+    """Each file with its own settings, from the one that extends no other down to `source`."""
+    file = presets().get(source) or (files.path(source) if files.is_remote(source) else folder / source)
+    if not file.exists():
+        raise InputError(f"{file}: no such config file or preset; the presets are {', '.join(presets())}")
+    if file.resolve() in seen:
+        raise InputError(f"{file}: extends itself")
+    text = "\n".join(read_lines(file))
+    try:
+        table = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{file}: is not valid TOML: {error}") from error
+    parent = table.pop("extends", None)
+    parents = _read_with_parents(str(parent), file.parent, (*seen, file.resolve())) if parent else []
+    return [*parents, (file, {key: None if value == "none" else value for key, value in flatten(table).items()})]

@@ -1,0 +1,251 @@
+"""Every setting, with the paper's base model as the default. `docs/configuration.md` describes each."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
+from pydantic import Field
+
+from t2t_jax.config.roles import Role
+from t2t_jax.errors import InputError
+
+MAX_BEAM_SIZE = 256
+Count = Annotated[int, Field(ge=1, lt=2**31, strict=True)]
+Index = Annotated[int, Field(ge=0, lt=2**31, strict=True)]
+Fraction = Annotated[float, Field(ge=0, lt=1, strict=True)]
+Positive = Annotated[float, Field(gt=0, strict=True)]
+NonNegative = Annotated[float, Field(ge=0, strict=True)]
+RowLength = Annotated[int, Field(ge=4, le=4096, strict=True)]
+LanguagePair = Annotated[str, Field(pattern=r"^[A-Za-z_0-9]+-[A-Za-z_0-9]+$")]
+Corpus = Annotated[tuple[str, ...], Field(min_length=1, max_length=2)]
+
+
+class _Section(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class ModelConfig(_Section):
+    """The `[model]` section: the network (paper, section 3)."""
+
+    num_layers: Annotated[Count, Role.SHAPE] = 6
+    num_decoder_layers: Annotated[Count | None, Role.SHAPE] = None
+    d_model: Annotated[Count, Role.SHAPE] = 512
+    d_ff: Annotated[Count, Role.SHAPE] = 2048
+    num_heads: Annotated[Count, Role.SHAPE] = 8
+    d_k: Annotated[Count | None, Role.SHAPE] = None
+    d_v: Annotated[Count | None, Role.SHAPE] = None
+    dropout: Annotated[Fraction, Role.RECIPE] = 0.1
+    attention_dropout: Annotated[Fraction, Role.RECIPE] = 0.0
+    positions: Annotated[Literal["sinusoidal", "learned"], Role.SHAPE] = "sinusoidal"
+    max_positions: Annotated[Count, Role.SHAPE] = 512
+    activation: Annotated[Literal["relu", "swish", "gelu"], Role.SHAPE] = "relu"
+    pre_norm: Annotated[bool, Role.SHAPE] = False
+    norm_epsilon: Annotated[Positive, Role.SHAPE] = 1e-6
+    init_scale: Annotated[NonNegative, Role.RECIPE] = 1.0
+    attention_bias: Annotated[bool, Role.SHAPE] = False
+    logits_bias: Annotated[bool, Role.SHAPE] = False
+    start_id: Annotated[Index | None, Role.SHAPE] = None
+    dtype: Annotated[Literal["auto", "float32", "bfloat16"], Role.RUNTIME] = "auto"
+    attention_kernel: Annotated[Literal["auto", "plain", "cudnn"], Role.RUNTIME] = "auto"
+    remat: Annotated[bool, Role.RUNTIME] = False
+
+    @property
+    def decoder_layers(self) -> int:
+        """N in the decoder."""
+        return self.num_decoder_layers or self.num_layers
+
+    @property
+    def key_size(self) -> int:
+        """d_k, with its default filled in."""
+        return self.d_k or self.d_model // self.num_heads
+
+    @property
+    def value_size(self) -> int:
+        """d_v, with its default filled in."""
+        return self.d_v or self.d_model // self.num_heads
+
+    @pydantic.model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.d_model % 2:
+            raise ValueError("d_model must be even, since sines and cosines come in pairs")
+        if self.d_model % self.num_heads and not (self.d_k and self.d_v):
+            raise ValueError("num_heads must divide d_model, unless d_k and d_v are given")
+        if self.attention_kernel == "cudnn" and (self.key_size != self.value_size or self.attention_dropout):
+            raise ValueError("attention_kernel 'cudnn' needs d_k = d_v and no attention_dropout")
+        return self
+
+
+class VocabConfig(_Section):
+    """The `[vocab]` section: the vocabulary that both languages share (paper, section 5.1)."""
+
+    size: Annotated[Count, Role.TOKENS] = 37_000
+    sample_sentences: Annotated[Count, Role.TOKENS] = 1_000_000
+    file: Annotated[str | None, Role.FILES] = None
+    unit: Annotated[Literal["piece", "word"], Role.TOKENS] = "piece"
+
+
+class DataConfig(_Section):
+    """The `[data]` section: where the text comes from, and which training pairs are kept."""
+
+    task: Annotated[Literal["translation", "parsing"], Role.TASK] = "translation"
+    dataset: Annotated[str | None, Role.CORPUS] = None
+    langs: Annotated[LanguagePair | None, Role.TASK] = None
+    train: Annotated[tuple[Corpus, ...], Role.FILES] = ()
+    valid: Annotated[Corpus | None, Role.FILES] = None
+    test: Annotated[Corpus | None, Role.FILES] = None
+    add_train: Annotated[bool, Role.CORPUS] = False
+    holdout: Annotated[Index, Role.CORPUS] = 1000
+    tags: Annotated[bool, Role.TASK] = False
+    max_length: Annotated[RowLength, Role.TOKENS] = 256
+    max_target_length: Annotated[RowLength | None, Role.TOKENS] = None
+    max_ratio: Annotated[Annotated[float, Field(ge=1, strict=True)] | None, Role.TOKENS] = None
+    encoding: Annotated[str | None, Role.FILES] = None
+    format: Annotated[Literal["text", "sgml", "tsv", "csv", "jsonl", "tmx"] | None, Role.FILES] = None
+    columns: Annotated[tuple[str, str] | None, Role.FILES] = None
+    header: Annotated[bool | None, Role.FILES] = None
+
+    @property
+    def languages(self) -> tuple[str, str] | None:
+        source, _, target = (self.langs or "").partition("-")
+        return (source, target) if target else None
+
+    @property
+    def row_lengths(self) -> tuple[int, int]:
+        """The tokens in a packed source row and in a packed target row."""
+        return self.max_length, self.max_target_length or self.max_length
+
+
+class TrainConfig(_Section):
+    """The `[train]` section: the optimizer and the run (paper, sections 5.2 to 5.4)."""
+
+    steps: Annotated[Count, Role.DURATION] = 100_000
+    batch_tokens: Annotated[Count, Role.RECIPE] = 25_000
+    micro_batch_tokens: Annotated[Count | None, Role.RUNTIME] = None
+    seed: Annotated[Index, Role.SEED] = 0
+    label_smoothing: Annotated[Fraction, Role.RECIPE] = 0.1
+    optimizer: Annotated[Literal["adam", "muon"], Role.OPTIMIZER] = "adam"
+    schedule: Annotated[Literal["inverse_sqrt", "linear"], Role.RECIPE] = "inverse_sqrt"
+    learning_rate: Annotated[Positive | None, Role.RECIPE] = None
+    warmup_steps: Annotated[Count, Role.RECIPE] = 4000
+    adam_b1: Annotated[Fraction, Role.RECIPE] = 0.9
+    adam_b2: Annotated[Fraction, Role.RECIPE] = 0.98
+    adam_epsilon: Annotated[Positive, Role.RECIPE] = 1e-9
+    weight_decay: Annotated[NonNegative, Role.RECIPE] = 0.0
+    shard_optimizer: Annotated[bool, Role.RUNTIME] = False
+    max_skipped: Annotated[Count, Role.RUNTIME] = 20
+    log_every: Annotated[Count, Role.RUNTIME] = 100
+    eval_every: Annotated[Count, Role.RUNTIME] = 5000
+    checkpoint_every: Annotated[Count, Role.RUNTIME] = 1500
+    keep_checkpoints: Annotated[Count, Role.RUNTIME] = 5
+    average_last: Annotated[Count, Role.DURATION] = 5
+
+    @pydantic.model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.average_last > self.keep_checkpoints:
+            raise ValueError(
+                f"average_last is {self.average_last}, but keep_checkpoints keeps only {self.keep_checkpoints}"
+            )
+        return self
+
+
+class DecodeConfig(_Section):
+    """The `[decode]` section: the search (paper, section 6.1)."""
+
+    beam_size: Annotated[int, Field(ge=1, le=MAX_BEAM_SIZE, strict=True), Role.SEARCH] = 4
+    alpha: Annotated[float, Field(ge=0, le=10, strict=True), Role.SEARCH] = 0.6
+    length_penalty: Annotated[Literal["paper", "power"], Role.SEARCH] = "paper"
+    max_extra_length: Annotated[int, Field(ge=0, le=4096, strict=True), Role.SEARCH] = 50
+    paper_bleu: Annotated[bool, Role.SEARCH] = False
+
+
+class Config(_Section):
+    """All the settings of a run. It is frozen: `replace` makes a changed copy.
+
+    Examples:
+        >>> Config().replace({"train.steps": 10}).train.steps
+        10
+    """
+
+    model: ModelConfig = ModelConfig()
+    vocab: VocabConfig = VocabConfig()
+    data: DataConfig = DataConfig()
+    train: TrainConfig = TrainConfig()
+    decode: DecodeConfig = DecodeConfig()
+
+    _preset_keys: frozenset[str] = frozenset()  # those whose value comes from a preset
+
+    def __eq__(self, other: object) -> bool:
+        """Where the values came from makes no difference."""
+        return isinstance(other, Config) and self.flat() == other.flat()
+
+    def __hash__(self) -> int:
+        return hash((self.model, self.vocab, self.data, self.train, self.decode))
+
+    @property
+    def rows_per_update(self) -> int:
+        """Depends on no device count, so an update holds the same sentences on any hardware."""
+        rows = max(1, self.train.batch_tokens // max(self.data.row_lengths))
+        return rows if rows < 64 else rows - rows % 8  # accelerators come in eights
+
+    def flat(self, *, only_set: bool = False) -> dict[str, Any]:
+        """The settings as {"model.d_model": 512, ...}; with `only_set`, less those left to their default."""
+        return flatten(self.model_dump(mode="json", exclude_unset=only_set))
+
+    def replace(self, changes: Mapping[str, Any]) -> "Config":
+        """A checked copy with the given dotted keys changed."""
+        return from_flat({**self.flat(only_set=True), **changes}, preset_keys=self._preset_keys - set(changes))
+
+
+def own_settings(config: Config) -> dict[str, Any]:
+    """The settings that the user chose, and did not leave to a preset or to their default."""
+    return {key: value for key, value in config.flat(only_set=True).items() if key not in config._preset_keys}
+
+
+def role_of(key: str) -> Role:
+    """The role of a dotted key such as "model.d_model"."""
+    section, name = key.split(".")
+    field = type(getattr(Config(), section)).model_fields[name]
+    [role] = [item for item in field.metadata if isinstance(item, Role)]
+    return role
+
+
+def settings_with(config: Config, *roles: Role) -> dict[str, Any]:
+    """The dotted keys that have one of these roles, with their values in `config`."""
+    return {key: value for key, value in config.flat().items() if role_of(key) in roles}
+
+
+def settings_without(config: Config, *roles: Role) -> dict[str, Any]:
+    return settings_with(config, *(role for role in Role if role not in roles))
+
+
+def flatten(table: Mapping[str, Any]) -> dict[str, Any]:
+    """{"model": {"d_model": 512}} gives {"model.d_model": 512}."""
+    flat: dict[str, Any] = {}
+    for name, section in table.items():
+        if isinstance(section, dict):
+            flat |= {f"{name}.{key}": value for key, value in section.items()}
+        else:
+            flat[name] = section
+    return flat
+
+
+def from_flat(settings: Mapping[str, Any], preset_keys: Iterable[str] = ()) -> Config:
+    """The config with these dotted keys set. A mistake raises an `InputError` that names the key."""
+    known = Config().flat()
+    nested: dict[str, dict[str, Any]] = {}
+    for key, value in settings.items():
+        if key not in known:
+            nearest = difflib.get_close_matches(key, known, n=1, cutoff=0)[0]
+            raise InputError(f"unknown setting {key!r}; the nearest is {nearest!r}")
+        section, name = key.split(".")
+        nested.setdefault(section, {})[name] = value
+    try:
+        config = Config.model_validate(nested)
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]
+        key = ".".join(map(str, problem["loc"][:2]))
+        where = f"{key} = {settings[key]!r}" if key in settings else key
+        raise InputError(f"{where}: {problem['msg'].removeprefix('Value error, ')}") from error
+    config._preset_keys = frozenset(preset_keys)
+    return config

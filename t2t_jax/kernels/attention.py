@@ -1,0 +1,40 @@
+"""cuDNN's fused attention, which never writes the attention weights to memory."""
+
+import jax
+from jaxtyping import Array, Bool, Float
+
+from t2t_jax.config import ModelConfig
+from t2t_jax.hardware import Device, compute_capability
+
+
+def fused_attention(
+    queries: Float[Array, "B H T d_k"],
+    keys: Float[Array, "B H S d_k"],
+    values: Float[Array, "B H S d_k"],
+    mask: Bool[Array, "B 1 T S"] | None,
+) -> Float[Array, "B H T d_k"]:
+    """Equation 1 in one kernel."""
+    if mask is not None:
+        # A query with nothing to attend to is padding. Any finite result will do, and this makes sure of one.
+        mask = mask | ~mask.any(axis=-1, keepdims=True)
+    queries, keys, values = (array.swapaxes(1, 2) for array in (queries, keys, values))
+    return jax.nn.dot_product_attention(queries, keys, values, mask=mask, implementation="cudnn").swapaxes(1, 2)
+
+
+def why_not_fused(config: ModelConfig, row_lengths: tuple[int, int], device: Device) -> str | None:
+    """What cuDNN's attention needs and this run lacks, if anything. The config's dtype must be settled."""
+    capability = compute_capability(device)
+    if capability is None:
+        return "needs a GPU of NVIDIA's"
+    if capability < (8, 0):
+        return f"needs an A100 or a newer card, not a {device.device_kind}"
+    if config.dtype != "bfloat16":
+        return f"needs model.dtype = 'bfloat16', not {config.dtype!r}"
+    if config.key_size != config.value_size or config.attention_dropout:
+        return "needs d_k = d_v and no attention_dropout"
+    largest = 256 if capability >= (9, 0) else 128
+    if config.key_size % 8 or config.key_size > largest:
+        return f"needs a head size that is a multiple of 8 and at most {largest}, not {config.key_size}"
+    if any(length % 2 for length in row_lengths):
+        return "needs an even data.max_length and data.max_target_length"
+    return None

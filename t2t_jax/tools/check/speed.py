@@ -1,0 +1,85 @@
+"""Times a run's full-size update on generated rows, and takes its state through a checkpoint."""
+
+import itertools
+import math
+import statistics
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from t2t_jax import parallel
+from t2t_jax.config import Config
+from t2t_jax.data.synthetic import random_batch
+from t2t_jax.hardware import host_peak_flops, peak_memory
+from t2t_jax.model.cost import update_flops
+from t2t_jax.storage.checkpoints import round_trip
+from t2t_jax.tools.check.numerics import Check
+from t2t_jax.training.layout import layout_for_devices
+from t2t_jax.training.sharded_step import build_training, compile_update
+
+TIMING_SECONDS = 3.0
+MOST_UPDATES = 50  # in a round
+
+
+class Rehearsal:
+    """The trainer's own update, with the run's settings and layout."""
+
+    def __init__(self, config: Config) -> None:
+        self.config, self.mesh = config, parallel.make_mesh(jax.devices())
+        self.layout = layout_for_devices(config, config.vocab.size)
+        self.training = build_training(config, config.vocab.size, self.mesh, self.layout.micro_batches)
+        self.state = self.training.start(None)
+        self.figures: dict[str, Any] = self.layout._asdict()
+
+    def time_updates(self) -> list[Check]:
+        config, start = self.config, time.perf_counter()
+        update = compile_update(self.training, config, self.mesh, self.layout)
+        self.figures["compile_seconds"] = time.perf_counter() - start
+        batch = parallel.from_hosts(self._own_rows(), self.mesh)
+        sums = None
+
+        def seconds_an_update(count: int) -> float:
+            nonlocal sums
+            start = time.perf_counter()
+            for _ in range(count):
+                self.state, sums = update(self.state, batch)
+            jax.block_until_ready(self.state)
+            return max(parallel.gather(time.perf_counter() - start)) / count
+
+        seconds = seconds_an_update(1)  # warms up. An update of a minute, as on a CPU, is not worth repeating.
+        if seconds < 20 * TIMING_SECONDS:
+            count = min(MOST_UPDATES, math.ceil(TIMING_SECONDS / 3 / seconds_an_update(1)))
+            seconds = statistics.median(seconds_an_update(count) for _ in range(3 if count > 1 else 1))
+        last: Any = jax.device_get(sums)
+        peak_flops = sum(parallel.gather(host_peak_flops(config.model.dtype)))
+        self.figures |= {
+            "step_seconds": seconds,
+            "tokens_per_second": float(last.tokens) / seconds,
+            "mfu": update_flops(config, config.vocab.size) / seconds / peak_flops,
+            "peak_memory_bytes": max(parallel.gather(peak_memory())),
+            "estimated_run_seconds": seconds * config.train.steps,
+        }
+        steps, skipped = int(self.state.step), int(self.state.skipped)
+        return [Check("updates", skipped == 0, f"{steps - skipped} of {steps} at full size are finite")]
+
+    def checkpoint(self, folder: Path) -> list[Check]:
+        params, *rest = self.state
+        start = time.perf_counter()
+        restored = round_trip(folder, params, tuple(rest))
+        seconds = time.perf_counter() - start
+        pairs = zip(jax.tree.leaves(self.state), jax.tree.leaves((restored.params, restored.optimizer)), strict=True)
+        same = all(np.array_equal(*parallel.to_host(pair), equal_nan=True) for pair in pairs)
+        outcome = "the same bits" if same else "other values"
+        return [Check("checkpoint", same, f"saved and restored in {seconds:.1f} s, with {outcome}")]
+
+    def _own_rows(self) -> Any:
+        """This host's rows. As in training, those past the update's end are padding."""
+        count = self.layout.device_rows * jax.local_device_count()
+        batch = random_batch(count, self.config.data.row_lengths, self.config.vocab.size, seed=jax.process_index())
+        real_rows = max(0, self.config.rows_per_update - count * jax.process_index())
+        for array in itertools.chain(*batch):
+            array[real_rows:] = 0
+        return batch

@@ -1,0 +1,98 @@
+"""Compiles a run's real training step for a target, and reads its cost off the result.
+
+`plan` runs this module as a program, because the compilers' settings must be made before JAX loads.
+"""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from t2t_jax.config import Config
+from t2t_jax.hardware import Device, published_peak
+from t2t_jax.model.cost import activation_bytes, update_flops
+from t2t_jax.tools.plan.hlo import Program
+from t2t_jax.tools.plan.targets import CHIPS, GPU_MEMORY_SHARE, GpuMachine, Target, TpuSlice
+from t2t_jax.training.attention_choice import fused_obstacle
+from t2t_jax.training.layout import choose_layout, parameter_bytes, settle_dtype
+from t2t_jax.training.sharded_step import build_training, trace_update
+
+ONLY_IF_IT_COMPILES = ("bytes_per_device", "collective_bytes", "estimated_step_seconds")
+
+
+def settle_for_target(config: Config, device: Device) -> Config:
+    """As `train` settles it, but for the race of the attention kernels, which the fused one is taken to win."""
+    config = settle_dtype(config, device)
+    fused = config.model.attention_kernel != "plain" and not fused_obstacle(config, device)
+    return config.replace({"model.attention_kernel": "cudnn" if fused else "plain"})
+
+
+def compile_for(config: Config, target: Target, hlo_file: Path) -> dict[str, Any]:
+    mesh = target.mesh()
+    device, vocab_size = mesh.devices[0], config.vocab.size
+    config = settle_for_target(config, device)
+    on_gpu = isinstance(target, GpuMachine)
+    memory = int(device.device_memory_bytes_limit * (GPU_MEMORY_SHARE if on_gpu else 1))
+    layout = choose_layout(config, vocab_size, mesh.size, memory, device.platform)
+    activations = layout.micro_rows * activation_bytes(config, vocab_size, device.platform)
+    figures = {
+        "tpu": None if on_gpu else target.name,
+        "gpu": target.name if on_gpu else None,
+        "devices": mesh.size,
+        "dtype": config.model.dtype,
+        "attention_kernel": config.model.attention_kernel,
+        "tokens_per_update": config.rows_per_update * config.data.row_lengths[1],
+        **layout._asdict(),
+        "bytes_available": memory,
+        "bytes_by_formula": activations + parameter_bytes(config, vocab_size, mesh.size),
+    }
+    training = build_training(config, vocab_size, mesh, layout.micro_batches)
+    try:
+        compiled = trace_update(training, config, mesh, layout).lower().compile()
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        return (
+            figures
+            | dict.fromkeys(ONLY_IF_IT_COMPILES)
+            | {"fits": False, "compiler_message": str(error).splitlines()[0]}
+        )
+
+    hlo_file.write_text(text := compiled.as_text(), encoding="utf-8")
+    program, needed = Program(text), _memory_needed(compiled)
+    peak = published_peak(device, config.model.dtype) or published_peak(device, "bfloat16")
+    floor = update_flops(config, vocab_size) / (mesh.size * peak) if peak else 0.0
+    if isinstance(target, GpuMachine):
+        traffic = program.memory_traffic()
+        figures |= {"memory_traffic_bytes": traffic, "kernels": program.kernels()}
+        seconds = max(floor, traffic / target.card.bandwidth)
+    else:
+        seconds = program.cycles() / CHIPS[target.generation].clock
+    collectives = program.collectives() if mesh.size > 1 else {}
+    return figures | {
+        "fits": needed <= memory,
+        "bytes_per_device": needed,
+        "collectives": collectives,
+        "collective_bytes": sum(collectives.values()),
+        "estimated_step_seconds": seconds,
+        "estimated_run_seconds": seconds * config.train.steps,
+        "matmul_floor_seconds": floor,
+    }
+
+
+def _memory_needed(compiled: Any) -> int:
+    use = compiled.memory_analysis()
+    in_and_out = use.argument_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
+    return in_and_out + use.temp_size_in_bytes + use.generated_code_size_in_bytes
+
+
+def main(kind: str, name: str, hlo_file: str) -> None:
+    """Reads a config from standard input, and prints the figures as one line of JSON."""
+    target = GpuMachine.parse(name) if kind == "gpu" else TpuSlice.parse(name)
+    print(json.dumps(compile_for(Config.model_validate_json(sys.stdin.read()), target, Path(hlo_file))))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

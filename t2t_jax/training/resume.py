@@ -1,0 +1,46 @@
+"""Whether a command may go on with what a work folder holds. Nothing here changes the folder."""
+
+import logging
+
+from t2t_jax import files
+from t2t_jax.config import Config, Role, role_of, roles
+from t2t_jax.errors import InputError
+from t2t_jax.storage.work_folder import WorkFolder
+
+log = logging.getLogger(__name__)
+
+
+def check_resume(config: Config, work: WorkFolder) -> None:
+    """Refuses a config that the checkpoints do not suit, or that would put another run in a finished one's place."""
+    saved_steps = work.saved_steps()
+    if not saved_steps:
+        if work.model.exists() or work.results.exists():
+            raise InputError(
+                f"{work.root}: holds a finished model, but no checkpoint to go on from, and starting again would "
+                "replace it; choose another --workdir, with --init-from to start from this model"
+            )
+        return
+
+    old, new = work.stored_config().flat(), config.flat()
+    changes = {key: f"{key} was {old[key]} and is now {new[key]}" for key in new if old[key] != new[key]}
+
+    def changes_of(kinds: tuple[Role, ...]) -> str:
+        return "; ".join(change for key, change in changes.items() if role_of(key) in kinds)
+
+    if old["data.langs"] is None:  # naming the languages at last is no change of task
+        changes.pop("data.langs", None)
+    if fixed := changes_of(roles.FIXED_BY_CHECKPOINTS):
+        raise InputError(f"{work.root}: cannot resume, because {fixed}")
+    reached = max(saved_steps[-1], finished_step(work) or 0)
+    if config.train.steps < reached:
+        raise InputError(f"{work.root}: is already at step {reached}, past train.steps = {config.train.steps}")
+    if config.train.steps == reached and (late := changes_of(roles.FIXED_ONCE_FINISHED)):
+        raise InputError(f"{work.root}: has finished, but {late}; choose another --workdir")
+    for key, change in changes.items():
+        if role_of(key) not in roles.NAME_THE_TEXT:  # the data step looks at the text itself
+            log.log(logging.INFO if role_of(key) is Role.RUNTIME else logging.WARNING, change)
+
+
+def finished_step(work: WorkFolder) -> int | None:
+    """The step at which the run ended, if it has."""
+    return files.read_json(work.results, "steps")["steps"] if work.results.exists() else None

@@ -1,0 +1,98 @@
+"""The trainer's update, over all the devices of a mesh."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import optax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array
+
+from t2t_jax import parallel
+from t2t_jax.batch import Batch, Tokens
+from t2t_jax.config import Config
+from t2t_jax.hardware import with_native_dtype
+from t2t_jax.model.transformer import Params, Transformer, init_params
+from t2t_jax.parallel import AXIS, REPLICATED, ROWS
+from t2t_jax.training.layout import Layout
+from t2t_jax.training.loss import LossSums
+from t2t_jax.training.objective import choose_objective
+from t2t_jax.training.optimizer import make_optimizer
+from t2t_jax.training.step import TrainState, accumulate_gradients, apply_gradients, init_state
+
+Update = Callable[[TrainState, Batch], tuple[TrainState, LossSums]]
+
+
+class Training(NamedTuple):
+    """A run's jitted functions on a mesh."""
+
+    start: Any  # (params or None) -> TrainState
+    step: Any  # (TrainState, Batch) -> (TrainState, LossSums), donating the state
+    shapes: TrainState  # with shardings
+
+
+def build_training(
+    config: Config,
+    vocab_size: int,
+    mesh: Mesh,
+    micro_batches: int,
+    *,
+    optimizer: optax.GradientTransformation | None = None,
+) -> Training:
+    """`train_step` over global arrays, with a state that may be sharded.
+
+    Each device gathers the weights once, works through its rows alone, and takes part in one reduction
+    of the gradients, which leaves it with the part that it updates.
+    """
+    device, train = mesh.devices[0], config.train
+    model = Transformer(with_native_dtype(config.model, device), vocab_size)
+    objective = choose_objective(model, train.label_smoothing, device.platform)
+    optimizer = optimizer or make_optimizer(config)
+
+    def start(params: Params | None) -> TrainState:
+        return init_state(params or init_params(model, jax.random.key(train.seed)), optimizer)
+
+    shapes = jax.eval_shape(start, None)
+    shardings = parallel.state_shardings(shapes, mesh, train.shard_optimizer)
+    specs = jax.tree.map(lambda sharding: sharding.spec, shardings.params)
+
+    def gather(x: Array, spec: PartitionSpec) -> Array:
+        if spec == REPLICATED:
+            return jax.lax.pcast(x, AXIS, to="varying")
+        return jax.lax.all_gather(x.astype(model.config.dtype), AXIS, tiled=True).astype(x.dtype)
+
+    def reduce(x: Array, spec: PartitionSpec) -> Array:
+        return jax.lax.psum(x, AXIS) if spec == REPLICATED else jax.lax.psum_scatter(x, AXIS, tiled=True)
+
+    @jax.shard_map(mesh=mesh, in_specs=(specs, ROWS, REPLICATED), out_specs=(specs, REPLICATED))
+    def summed_gradients(params: Params, batch: Batch, key: Array) -> tuple[Params, LossSums]:
+        params = jax.tree.map(gather, params, specs)
+        key = jax.random.fold_in(key, jax.lax.axis_index(AXIS))
+        gradients, sums = accumulate_gradients(objective, model, params, batch, key, micro_batches)
+        return jax.tree.map(reduce, gradients, specs), jax.lax.psum(sums, AXIS)
+
+    def step(state: TrainState, batch: Batch) -> tuple[TrainState, LossSums]:
+        key = jax.random.fold_in(jax.random.key(train.seed), state.step)
+        # The model sees to the precision of its own products. This reaches the optimizer's too, such as Muon's.
+        with jax.default_matmul_precision("highest") if model.config.dtype == "float32" else contextlib.nullcontext():
+            gradients, sums = summed_gradients(state.params, batch, key)
+            return apply_gradients(state, gradients, sums, optimizer)
+
+    return Training(
+        start=jax.jit(start, out_shardings=shardings),
+        step=jax.jit(step, donate_argnums=0, out_shardings=(shardings, parallel.replicated(mesh))),
+        shapes=parallel.with_shardings(shapes, shardings),
+    )
+
+
+def trace_update(training: Training, config: Config, mesh: Mesh, layout: Layout) -> jax.stages.Traced:
+    """The step, traced from shapes alone. `train`, `check` and `plan` all compile this."""
+    rows, sharding = layout.device_rows * mesh.size, NamedSharding(mesh, ROWS)
+    source, target = (jax.ShapeDtypeStruct((rows, n), np.int32, sharding=sharding) for n in config.data.row_lengths)
+    return training.step.trace(training.shapes, Batch(Tokens(source, source, source), Tokens(target, target, target)))
+
+
+def compile_update(training: Training, config: Config, mesh: Mesh, layout: Layout) -> Update:
+    return trace_update(training, config, mesh, layout).lower().compile()

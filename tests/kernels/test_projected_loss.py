@@ -1,0 +1,93 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from t2t_jax import Transformer
+from t2t_jax.kernels.projected_loss import projected_token_losses
+from t2t_jax.training.objective import choose_objective, lean_objective, plain_objective
+from tests.support import V, assert_close, batch_of, small_model
+
+LABELS = np.arange(12) * 7 % 300
+
+
+def inputs(scale):
+    rng = np.random.default_rng(0)
+    x, table = (jnp.asarray(rng.normal(size=shape), jnp.bfloat16).astype(float) for shape in ((12, 16), (300, 16)))
+    return x, table * scale, np.float32(rng.normal(size=300))
+
+
+def plain(x, table, bias):
+    log_probs, one_hot = jax.nn.log_softmax(x @ table.T + bias), jax.nn.one_hot(LABELS, 300)
+    return -((0.9 * one_hot + 0.1 / 299 * (1 - one_hot)) * log_probs).sum(-1), -(one_hot * log_probs).sum(-1)
+
+
+def lean(dtype):
+    return lambda x, table, bias: projected_token_losses(x.astype(dtype), table, bias, LABELS, 0.1)
+
+
+def values_and_gradients(function, *arguments):
+    values, backward = jax.vjp(function, *arguments)
+    return values, backward((jnp.linspace(0, 1, 12), jnp.linspace(0.5, 0, 12)))
+
+
+@pytest.mark.parametrize("scale", [0.25, 32])
+def test_in_float32_it_equals_the_plain_loss_however_large_the_logits(scale):
+    found, wanted = (values_and_gradients(function, *inputs(scale)) for function in (lean("float32"), plain))
+    assert_close(found, wanted, atol=1e-4 * max(scale, 1))
+
+
+def test_in_bfloat16_it_equals_the_plain_loss_but_for_rounding_and_sums_in_float32():
+    found, wanted = (values_and_gradients(function, *inputs(0.25)) for function in (lean("bfloat16"), plain))
+    assert found[0][0].dtype == jnp.float32
+    assert_close(found[0], wanted[0], atol=5e-3)
+    for one, other in zip(found[1], wanted[1], strict=True):
+        assert np.linalg.norm(one - other) < 0.01 * np.linalg.norm(other)
+
+
+@pytest.mark.parametrize(("gap", "nll"), [(-200, 0), (96, 96), (400, 100)])
+def test_in_bfloat16_a_loss_is_exact_up_to_100_nats_and_finite_beyond(gap, nll):
+    def loss(table):
+        return projected_token_losses(jnp.ones((1, 1), jnp.bfloat16), table, None, np.int32([0]), 0.0)[0][0]
+
+    value, gradient = jax.value_and_grad(loss)(np.float32([[0], [gap]]))
+    assert value == pytest.approx(nll, abs=0.01)
+    assert gradient[:, 0] == pytest.approx([-1, 1] if nll else [0, 0], abs=0.01)
+
+
+@pytest.mark.parametrize("settings", [{"dropout": 0.2}, {"logits_bias": True, "pre_norm": True}])
+def test_the_lean_objective_equals_the_plain_one_in_value_and_gradient(settings):
+    model, params = small_model(**settings)
+
+    def run(objective):
+        def loss(params):
+            sums = objective(0.1)(model, params, batch_of([4, 0, 6]), jax.random.key(0))
+            return sums.loss, sums
+
+        return jax.jit(jax.grad(loss, has_aux=True))(params)
+
+    assert_close(run(lean_objective), run(plain_objective), atol=1e-4)
+
+
+def test_in_bfloat16_only_a_tpu_computes_the_logits_in_float32():
+    model, params = small_model(dtype="bfloat16")
+
+    def program(platform):
+        objective = choose_objective(model, 0.1, platform)
+        gradient = jax.grad(lambda params: objective(model, params, batch_of([4, 6]), jax.random.key(0)).loss)
+        return [line for line in jax.jit(gradient).lower(params).as_text().splitlines() if "dot_general" in line]
+
+    assert [any(f"12x{V}xf32" in line for line in program(platform)) for platform in ("gpu", "tpu")] == [False, True]
+
+
+def test_a_subclass_is_trained_on_the_logits_that_it_gives():
+    class Indifferent(Transformer):
+        def __call__(self, source, target, train=False):
+            return 0 * super().__call__(source, target, train)
+
+    stock, params = small_model()
+    model = Indifferent(stock.config, V)
+    sums = jax.jit(choose_objective(model, 0.1, "gpu"), static_argnums=0)(
+        model, params, batch_of([4]), jax.random.key(0)
+    )
+    assert sums.loss == pytest.approx(4 * np.log(V))

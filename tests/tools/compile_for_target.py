@@ -1,0 +1,28 @@
+"""Run by the interpreter that has a TPU or GPU compiler: compiles the search and scoring, and prints their text."""
+
+import json
+import sys
+
+import jax
+import numpy as np
+
+import t2t_jax
+from t2t_jax import parallel
+from t2t_jax.inference import batching
+from t2t_jax.model.transformer import param_shapes
+from t2t_jax.tools.plan.compile import settle_for_target
+from t2t_jax.tools.plan.targets import GpuMachine, TpuSlice
+
+name, *settings = sys.argv[1:]
+mesh = (TpuSlice if name.startswith("v") else GpuMachine).parse(name).mesh()
+config = settle_for_target(t2t_jax.load_config("base_ende", settings), mesh.devices[0])
+model = t2t_jax.Transformer(config.model, config.vocab.size)
+shapes, rows = param_shapes(model), jax.NamedSharding(mesh, parallel.ROWS)
+params = parallel.with_shardings(shapes, parallel.state_shardings(shapes, mesh, False))
+ids, numbers = (jax.ShapeDtypeStruct(shape, np.int32, sharding=rows) for shape in ((64, 16), (64,)))
+tokens, search = t2t_jax.Tokens(ids, ids, ids), batching.Search(model, config.decode, eos_id=0)
+programs = {
+    "search": batching.compiled_search.trace(search, mesh, params, tokens, numbers, None),
+    "score": batching.compiled_score.trace(model, mesh, params, tokens, tokens),
+}
+print(json.dumps({name: traced.lower().compile().as_text() for name, traced in programs.items()}))
