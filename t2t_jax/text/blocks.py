@@ -1,10 +1,7 @@
 """The bytes of a file, pipe or archive, in blocks. An empty block says that a pipe has no more for now."""
 
-import bz2
 import contextlib
-import gzip
 import io
-import lzma
 import os
 import re
 import select
@@ -13,113 +10,142 @@ import sys
 import tempfile
 import time
 import zipfile
-import zlib
 from collections.abc import Iterator
 from itertools import chain
-from typing import Any, BinaryIO
+from typing import IO, Any
 
 from t2t_jax import files
 from t2t_jax.errors import InputError
 
 MAX_EXPANSION = 200  # Text expands three to ten times.
-EXPANSION_ALLOWANCE = 100_000_000
+EXPANSION_ALLOWANCE = 100_000_000  # bytes to which any file may expand
+MAX_LAYERS = 2
 _BLOCK_BYTES = 1 << 16
 _PATIENCE_SECONDS = 0.05
-_REFUSED = {
-    rb"\x28\xb5\x2f\xfd": "is compressed with zstd; unpack it first, with: zstd -d",
-    rb".{257}ustar[\0 ][0 ]|7z\xbc\xaf|Rar!\x1a": "is a tar, 7z or rar archive; unpack it first",
-    rb"\xd0\xcf\x11\xe0": "is an Office document; save it as CSV or plain text",
-    rb"%PDF-\d|\{\\rtf1": "is a PDF or RTF document; save it as plain text",
-    rb"PAR1\x15": "is a Parquet file; save it as JSON Lines",
-    rb"version https://git-lfs": "is a Git LFS pointer; fetch the file with: git lfs pull",
+
+# Kinds of file, by their first bytes.
+_COMPRESSED = {
+    "gzip": rb"\x1f\x8b",
+    "bzip2": rb"BZh\d(1AY&SY|\x17rE8)",
+    "xz": rb"\xfd7zXZ",
+    "zstd": rb"\x28\xb5\x2f\xfd",
+    "zip": rb"PK(\x03\x04|\x05\x06)",
 }
+_OFFICE = "is an Office document; save it as CSV or plain text"
+_TO_JSON_LINES = "to_json(NEW, orient='records', lines=True)"
+_REFUSED = {
+    "is a tar, 7z or rar archive; unpack it first": rb".{257}ustar[\0 ][0 ]|7z\xbc\xaf|Rar!\x1a",
+    _OFFICE: rb"\xd0\xcf\x11\xe0",
+    "is a PDF or RTF document; save it as plain text": rb"%PDF-\d|\{\\rtf1",
+    f"is a Parquet file; convert it to JSON Lines with: pandas.read_parquet(FILE).{_TO_JSON_LINES}": rb"PAR1[\0-\x1f]",
+    f"is an Arrow file; convert it to JSON Lines with: pandas.read_feather(FILE).{_TO_JSON_LINES}": rb"ARROW1\0",
+    "is a Git LFS pointer; fetch the file with: git lfs pull": rb"version https://git-lfs",
+}
+_SIGNATURE_BYTES = 10
 
 
 def display_name(path: str | os.PathLike) -> str:
+    """What messages call the file."""
     return "standard input" if path == "-" else os.fspath(path)
 
 
 def read_blocks(path: str | os.PathLike) -> Iterator[bytes]:
-    """The decompressed content of `path`, where "-" is standard input."""
+    """The decompressed content of `path`, where "-" is standard input. There is always a first block."""
     name = display_name(path)
     try:
         with contextlib.nullcontext(sys.stdin.buffer) if path == "-" else files.path(name).open("rb") as file:
-            yield from _unpack(_arrivals(file), name)
+            yield from _unpack(_read_as_available(file), name)
     except InputError:
         raise
-    # zipfile raises RuntimeError for a password or an unknown method, and ValueError for a bad offset.
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, RuntimeError, ValueError) as error:
-        cause = getattr(error, "strerror", None) or f"truncated, damaged or unreadable ({error})"
+    except (OSError, RuntimeError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or f"cannot be read ({error})"
         raise InputError(f"{name}: {cause}") from error
 
 
-def _arrivals(file: Any) -> Iterator[bytes]:
+def _read_as_available(file: Any) -> Iterator[bytes]:
+    """Yields an empty block whenever it has waited `_PATIENCE_SECONDS` in all, so that slow input gets answers."""
     read = getattr(file, "read1", file.read)
     patience = _PATIENCE_SECONDS
     while block := read(_BLOCK_BYTES):
         yield block
         start = time.monotonic()
         try:
-            ready = bool(select.select([file], [], [], max(patience, 0))[0])
+            readable, _, _ = select.select([file], [], [], max(patience, 0))
         except (OSError, TypeError, ValueError):  # Not a local file, so nobody is typing.
-            ready = True
+            continue
         patience -= time.monotonic() - start
-        if not ready:
+        if not readable:
             yield b""
             patience = _PATIENCE_SECONDS
 
 
 def _unpack(blocks: Iterator[bytes], name: str, layers: int = 0) -> Iterator[bytes]:
+    """The blocks without their compression, of which `layers` have come off already."""
     head = b""
     for block in blocks:
         head += block
-        if len(head) >= 10 or b"\n" in head:
+        if len(head) >= _SIGNATURE_BYTES or b"\n" in head:
             break
     blocks = chain([head], blocks)
-    for magic, cause in _REFUSED.items():
-        if re.match(magic, head, re.DOTALL):
-            raise InputError(f"{name} {cause}")
-    if not re.match(rb"\x1f\x8b|BZh\d(1AY&SY|\x17rE8)|\xfd7zXZ|PK(\x03\x04|\x05\x06)", head):
+    if cause := _recognize(head, _REFUSED):
+        raise InputError(f"{name} {cause}")
+    compression = _recognize(head, _COMPRESSED)
+    if compression is None:
         return blocks
-    if layers == 2:
+    if layers == MAX_LAYERS:
         raise InputError(f"{name} is compressed more than twice; unpack it first")
     packed = _BlockFile(blocks)
-    return _limit_expansion(_unpack(_decompress(packed, head, name), name, layers + 1), packed, name)
+    unpacked = _unpack(_decompress(packed, compression, name), name, layers + 1)
+    return _limit_expansion(unpacked, packed, name)
+
+
+def _recognize(head: bytes, signatures: dict[str, bytes]) -> str | None:
+    return next((kind for kind, signature in signatures.items() if re.match(signature, head, re.DOTALL)), None)
 
 
 class _BlockFile(io.RawIOBase):
     """Blocks as a file, for the decompressors."""
 
     def __init__(self, blocks: Iterator[bytes]) -> None:
-        self.blocks, self.rest, self.bytes_read = filter(None, blocks), io.BytesIO(), 0
+        self.bytes_read = 0
+        self._blocks = (block for block in blocks if block)
+        self._current = io.BytesIO()
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        if not (size := self.rest.readinto(buffer)):
-            self.rest = io.BytesIO(next(self.blocks, b""))
-            size = self.rest.readinto(buffer)
+        size = self._current.readinto(buffer)
+        if size == 0:
+            self._current = io.BytesIO(next(self._blocks, b""))
+            size = self._current.readinto(buffer)
         self.bytes_read += size
         return size
 
 
-def _decompress(packed: _BlockFile, head: bytes, name: str) -> Iterator[bytes]:
-    openers: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZ": bz2.open, b"\xfd7": lzma.open}
+def _decompress(packed: _BlockFile, compression: str, name: str) -> Iterator[bytes]:
+    from xopen import xopen
+
     stream = io.BufferedReader(packed)
-    with openers[head[:2]](stream) if head[:2] in openers else _open_zip(stream, name) as file:
-        while block := file.read(_BLOCK_BYTES):
-            yield block
+    try:
+        with _open_zip(stream, name) if compression == "zip" else xopen(stream, "rb", threads=0) as file:
+            while block := file.read(_BLOCK_BYTES):
+                yield block
+    except InputError:
+        raise
+    except Exception as error:  # Each decompressor has errors of its own, and xopen picks among several.
+        raise InputError(f"{name}: truncated, damaged or unreadable {compression} data ({error})") from error
 
 
 @contextlib.contextmanager
-def _open_zip(stream: BinaryIO, name: str) -> Iterator[Any]:
+def _open_zip(stream: IO[bytes], name: str) -> Iterator[IO[bytes]]:
+    """The one file in a zip archive, not counting what macOS adds."""
     with tempfile.TemporaryFile() as copy:  # The index is at the end, and a pipe cannot seek.
         shutil.copyfileobj(stream, copy)
         archive = zipfile.ZipFile(copy)
-        members = [m for m in archive.namelist() if not re.search(r"^__MACOSX/|\.DS_Store$|/$", m)]
-        if {"[Content_Types].xml", "mimetype"} & set(members):
-            raise InputError(f"{name} is an Office document; save it as CSV or plain text")
+        members = [member for member in archive.namelist() if not re.search(r"^__MACOSX/|\.DS_Store$|/$", member)]
+        if "[Content_Types].xml" in members or "mimetype" in members:
+            raise InputError(f"{name} {_OFFICE}")
         if len(members) != 1:
             raise InputError(f"{name} is a zip archive of {len(members)} files, not one; unpack it first")
         with archive.open(members[0]) as file:

@@ -1,79 +1,108 @@
 """Sentence pairs from two aligned files, or from one file that holds both sides."""
 
-import json
 import logging
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice, repeat, starmap, zip_longest
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice, repeat, zip_longest
 from typing import NamedTuple
 
 from t2t_jax.errors import InputError
 from t2t_jax.text.blocks import display_name
-from t2t_jax.text.columns import ReadOptions, choose_columns
-from t2t_jax.text.lines import read_line_batches, read_text, split_lines
-from t2t_jax.text.markup import sgml_segments, tmx_units
-from t2t_jax.text.tables import SAMPLE_ROWS, table_pairs
+from t2t_jax.text.encoding import read_text
+from t2t_jax.text.languages import same_language
+from t2t_jax.text.lines import BATCH_LINES, read_line_batches, split_lines
+from t2t_jax.text.markup import tmx_units, wmt_units
+from t2t_jax.text.pairs import OnSkip, Pair, ReadOptions
+from t2t_jax.text.records import json_pairs
+from t2t_jax.text.sgml import sgml_segments
+from t2t_jax.text.tables import table_pairs
+from t2t_jax.text.units import unit_pairs
 
-__all__ = ["FORMATS", "Pair", "ReadOptions", "read_aligned", "read_corpus", "read_sentence_batches"]
+__all__ = ["FORMATS", "OnSkip", "Pair", "ReadOptions", "read_aligned", "read_corpus", "read_sentence_batches"]
 
-FORMATS = ("text", "sgml", "tsv", "csv", "jsonl", "tmx")
-_PROLOGUE = r"\s*(<[?!](--.*?--|[^>]*)>\s*)*+"
+log = logging.getLogger(__name__)
+FORMATS = ("text", "sgml", "tsv", "csv", "jsonl", "tmx")  # those that --corpus-format can state
+_ONE_SIDED = ("text", "sgml")
+_HEAD_CHARACTERS = 8192
+_PROLOGUE = r"\s*(<[?!](--.*?--|[^>]*)>\s*)*+"  # XML's declaration, document type and comments
+# How the content of each format starts. The first that matches counts.
 _SIGNATURES = {
     "tmx": rf"{_PROLOGUE}<tmx\b|\s*(<\?xml[^>]*>\s*)?<!DOCTYPE tmx",
     "sgml": rf"{_PROLOGUE}(<(srcset|refset|tstset|mteval|seg)\b|<doc\b[^>]*>\s*(<\w+>\s*)*<seg\b)",
+    "wmt xml": rf"{_PROLOGUE}<dataset\b[^>]*>{_PROLOGUE}<(collection|doc)\b",
+    "xliff": rf"{_PROLOGUE}<(\w+:)?xliff\b",
     "xml": r"\s*<(\?xml|!DOCTYPE html)",
     "jsonl": r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:',
 }
-Record = tuple[int, dict[str, str]]  # The line on which it starts, and its text by key.
+_UNREADABLE = {
+    "xliff": "is XLIFF; export it as TMX, or convert it with the Translate Toolkit's xliff2po and then po2tmx",
+    "xml": "is XML or HTML, but neither TMX nor a WMT test set",
+}
 
 
-class Pair(NamedTuple):
-    """Text as written, and the line of the file (for SGML, the segment) at which it starts."""
+def read_corpus(
+    paths: Sequence[str],
+    options: ReadOptions = ReadOptions(),  # noqa: B008 (it is frozen)
+    on_skip: OnSkip | None = None,
+) -> Iterator[Pair]:
+    """Streams the pairs of a corpus, those with an empty side included.
 
-    source: str
-    target: str
-    line: int
+    Args:
+        paths: Two aligned files, or one that holds both sides.
+        options: What the user has stated about them.
+        on_skip: Gets the reason and the number of each line that gives no pair. Without it, they are logged.
 
-
-def read_corpus(paths: Sequence[str], options: ReadOptions = ReadOptions()) -> Iterator[Pair]:  # noqa: B008
-    """Streams the pairs of two aligned files or of one file with both sides, empty sides included."""
+    Raises:
+        InputError: If there is no pair, or if the files can be read in more than one way.
+    """
     names = " and ".join(map(display_name, paths))
     if options.format not in (None, *FORMATS):
         raise InputError(f"unknown --corpus-format {options.format!r}; choose from {', '.join(FORMATS)}")
     if len(paths) not in (1, 2):
         raise InputError(f"a corpus is one file or two aligned files, but {len(paths)} were given: {names}")
-    if len(paths) == 1:
-        pairs: Iterator[Pair] = starmap(Pair, _both_sides(paths[0], options))
-    else:
-        # One --corpus-format serves all the corpora of a run, so that of a table says nothing of these.
-        kind = options.format if options.format in ("text", "sgml") else None
-        if not kind and all(_suffix(path) in ("tsv", "csv") for path in paths):
-            raise InputError(
-                f"{names} look like two tables; give each as a corpus of its own, "
-                "or --corpus-format text if they are aligned lines"
-            )
-        if options.langs and tuple(map(_suffix, paths)) == options.langs[::-1] != options.langs:
-            logging.getLogger(__name__).warning("%s: the source comes first, but --langs says the opposite", names)
-        rows = read_aligned(paths, options.encoding, kind)
-        pairs = (Pair(source, target, line) for line, (source, target) in enumerate(rows, 1))
-    if (first := next(pairs, None)) is None:
-        raise InputError(f"{names}: no sentence pairs")
-    yield from chain([first], pairs)
+
+    skipped: Counter[str] = Counter()
+    first_lines: dict[str, int] = {}
+
+    def skip(reason: str, line: int) -> None:
+        skipped[reason] += 1
+        first_lines.setdefault(reason, line)
+        if on_skip:
+            on_skip(reason, line)
+
+    def describe_skipped() -> str:
+        return ", ".join(f"{count:,} ({reason}) from line {first_lines[reason]}" for reason, count in skipped.items())
+
+    pairs = _both_sides(paths[0], options, skip) if len(paths) == 1 else _aligned_pairs(paths, options)
+    first = next(pairs, None)
+    if first is None:
+        advice = "; check --langs" if "other_language" in skipped else ""
+        raise InputError(
+            f"{names}: no sentence pairs" + (f"; left out {describe_skipped()}{advice}" if skipped else "")
+        )
+    yield first
+    yield from pairs
+    if skipped and not on_skip:
+        is_routine = skipped.keys() <= {"header", "blank"}
+        log.log(logging.INFO if is_routine else logging.WARNING, "%s: left out %s", names, describe_skipped())
 
 
 def read_sentence_batches(path: str, encoding: str | None = None, kind: str | None = None) -> Iterator[list[str]]:
     """Streams one side of a corpus, plain or SGML, without waiting on a pipe for more than it has."""
     batches = read_line_batches(path, encoding)
-    if not (first := next(batches, [])):
+    first = next(batches, None)
+    if first is None:
         return
-    batches, kind = chain([first], batches), kind or _detect("\n".join(first))
+    batches = chain([first], batches)
+    kind = kind or _detect_format("\n".join(first))
     if kind in (None, "text"):
         yield from batches
-    else:
-        sentences = _sentences(chain.from_iterable(batches), display_name(path), kind)
-        yield from iter(lambda: list(islice(sentences, 2000)), [])
+        return
+    sentences = _sentences(chain.from_iterable(batches), display_name(path), kind)
+    while batch := list(islice(sentences, BATCH_LINES)):
+        yield batch
 
 
 def read_aligned(
@@ -83,115 +112,102 @@ def read_aligned(
     if list(paths).count("-") > 1:
         raise InputError("standard input can stand for only one of the files")
     sides = [_one_side(path, encoding, kind) for path in paths]
-    done, missing = 0, [0] * len(paths)
+    blank_rows = 0  # held back until a sentence follows
+    missing = [0] * len(paths)  # for each file, the rows since its end
     for number, row in enumerate(zip_longest(*sides), 1):
-        if ended := None in row:
+        some_have_ended = None in row
+        if some_have_ended:
             missing = [count + (text is None) for count, text in zip(missing, row, strict=True)]
-        if (not row[0] or row[0].isspace()) and not "".join(filter(None, row)).strip():
-            continue  # Held back until a sentence follows.
-        if ended:
-            counts = (number - count + sum(1 for _ in side) for count, side in zip(missing, sides, strict=True))
-            sizes = (f"{display_name(path)} has {count}" for path, count in zip(paths, counts, strict=True))
+        if not "".join(filter(None, row)).strip():
+            blank_rows += 1
+            continue
+        if some_have_ended:
+            counts = [number - count + sum(1 for _ in side) for count, side in zip(missing, sides, strict=True)]
+            sizes = [f"{display_name(path)} has {count}" for path, count in zip(paths, counts, strict=True)]
             raise InputError(f"the files differ in their number of lines: {', '.join(sizes)}")
-        if number > done + 1:
-            yield from repeat(("",) * len(paths), number - done - 1)
-        done = number
+        if blank_rows:
+            yield from repeat(("",) * len(paths), blank_rows)
+            blank_rows = 0
         yield row
 
 
-def _suffix(path: str | os.PathLike) -> str:
-    return re.sub(r"\.(gz|bz2|xz|zip)$", "", os.fspath(path).lower()).rpartition(".")[2]
+def _aligned_pairs(paths: Sequence[str], options: ReadOptions) -> Iterator[Pair]:
+    names = " and ".join(map(display_name, paths))
+    suffixes = [_suffix(path) for path in paths]
+    # One --corpus-format serves all the corpora of a run, so that of a table says nothing of these.
+    kind = options.format if options.format in _ONE_SIDED else None
+    if not kind and all(suffix in ("tsv", "csv") for suffix in suffixes):
+        raise InputError(
+            f"{names} look like two tables; give each as a corpus of its own, "
+            "or --corpus-format text if they are aligned lines"
+        )
+    if options.langs:
+        in_order = all(map(same_language, suffixes, options.langs))
+        if not in_order and all(map(same_language, reversed(suffixes), options.langs)):
+            log.warning("%s: the source comes first, but --langs says the opposite", names)
+    for line, (source, target) in enumerate(read_aligned(paths, options.encoding, kind), 1):
+        yield Pair(source, target, line)
 
 
-def _detect(head: str) -> str | None:
-    return next((kind for kind, start in _SIGNATURES.items() if re.match(start, head[:8192], re.I | re.S)), None)
+def _both_sides(path: str, options: ReadOptions, skip: OnSkip) -> Iterator[Pair]:
+    file = _open(path, options.encoding)
+    # No --corpus-format names WMT's XML, so one that was given is meant for the run's other files.
+    kind = file.format if file.format == "wmt xml" else options.format or file.format or _suffix(path)
+    if kind == "tmx":
+        return unit_pairs(tmx_units(file.texts, file.name), file.name, options, skip)
+    if kind == "wmt xml":
+        return unit_pairs(wmt_units(file.texts, file.name), file.name, options, skip)
+    if kind in ("jsonl", "json"):
+        return json_pairs(file.lines(), file.name, options, skip)
+    if kind in _UNREADABLE:
+        raise InputError(f"{file.name} {_UNREADABLE[kind]}")
+    if kind == "sgml" or options.format == "text":
+        raise InputError(f"{file.name} holds one side of a corpus; give the other side's file too")
+    return table_pairs(file.lines(), file.name, kind == "csv", options, skip)
 
 
-def _open(path: str | os.PathLike, encoding: str | None) -> tuple[str | None, Iterator[str], Iterator[str]]:
-    """The format that the content shows, and the content both as pieces and as lines; use either."""
-    texts, pieces, size = read_text(path, encoding), [], 0
-    for text in texts:
-        pieces.append(text)
-        if (size := size + len(text)) > 4096:
-            break
-    if not (head := "".join(pieces)):
-        raise InputError(f"{display_name(path)} is empty")
-    texts = chain(pieces, texts)
-    return _detect(head), texts, chain.from_iterable(split_lines(texts, display_name(path)))
-
-
-def _one_side(path: str | os.PathLike, encoding: str | None, kind: str | None) -> Iterator[str]:
-    found, _, lines = _open(path, encoding)
-    return _sentences(lines, display_name(path), kind or found)
+def _one_side(path: str, encoding: str | None, kind: str | None) -> Iterator[str]:
+    file = _open(path, encoding)
+    return _sentences(file.lines(), file.name, kind or file.format)
 
 
 def _sentences(lines: Iterator[str], name: str, kind: str | None) -> Iterator[str]:
-    if kind not in (None, "text", "sgml"):
+    if kind is not None and kind not in _ONE_SIDED:
         raise InputError(
-            f"{name} holds {str(kind).upper()}, but one side of a corpus is plain text or SGML; "
+            f"{name} holds {kind.upper()}, but one side of a corpus is plain text or SGML; "
             "if its lines are sentences, give --corpus-format text"
         )
     return sgml_segments(lines, name) if kind == "sgml" else lines
 
 
-def _both_sides(path: str, options: ReadOptions) -> Iterator[tuple[str, str, int]]:
-    found, texts, lines = _open(path, options.encoding)
-    kind, name = options.format or found or _suffix(path), display_name(path)
-    if kind == "tmx":
-        return _record_pairs(_merge_regions(tmx_units(texts, name), options), name, options)
-    if kind in ("jsonl", "json"):
-        return _record_pairs(_json_records(lines, name), name, options)
-    if kind == "xml":
-        raise InputError(f"{name} is XML or HTML, but neither TMX nor WMT's SGML")
-    if kind == "sgml" or options.format == "text":
-        raise InputError(f"{name} holds one side of a corpus; give the other side's file too")
-    return table_pairs(lines, name, kind == "csv", options)
+class _OpenFile(NamedTuple):
+    name: str
+    format: str | None  # as its content shows it
+    texts: Iterator[str]
+
+    def lines(self) -> Iterator[str]:
+        return chain.from_iterable(split_lines(self.texts, self.name))
 
 
-def _json_records(lines: Iterable[str], name: str) -> Iterator[Record]:
-    decoder = json.JSONDecoder(parse_int=str, parse_float=str, strict=False)
-    for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
-        try:
-            record = decoder.decode(line.lstrip("\ufeff"))
-            if not isinstance(record, dict):
-                raise ValueError("another kind of value")
-            if isinstance(record.get("translation"), dict):
-                record = record["translation"]
-            texts = {key: text or "" for key, text in record.items() if isinstance(text, str | None)}
-            "".join(texts.values()).encode()  # An escape can spell half a character.
-        except (ValueError, RecursionError) as error:
-            cause = str(getattr(error, "msg", error))
-            if line.lstrip().startswith("["):
-                cause = "convert an array with: jq -c '.[]'"
-            raise InputError(f"{name}, line {number}: JSON Lines needs one object a line ({cause})") from error
-        yield number, texts
+def _open(path: str, encoding: str | None) -> _OpenFile:
+    texts = read_text(path, encoding)
+    head = ""
+    for text in texts:
+        head += text
+        if len(head) >= _HEAD_CHARACTERS:
+            break
+    if not head:
+        raise InputError(f"{display_name(path)} is empty")
+    return _OpenFile(display_name(path), _detect_format(head), chain([head], texts))
 
 
-def _merge_regions(units: Iterable[Record], options: ReadOptions) -> Iterator[Record]:
-    """Files en-US and en-GB under en, unless a unit has both or the user asked for a region."""
-    asked = {tag.lower().replace("_", "-") for tag in options.columns or options.langs or ()}
-    for line, unit in units:
-        tags = [tag.replace("_", "-") for tag in unit]
-        codes = [tag.partition("-")[0] for tag in tags]
-        uses = Counter(codes)
-        keys = [tag if tag in asked or uses[code] > 1 else code for tag, code in zip(tags, codes, strict=True)]
-        yield line, dict(zip(keys, unit.values(), strict=True))
+def _detect_format(head: str) -> str | None:
+    for kind, signature in _SIGNATURES.items():
+        if re.match(signature, head[:_HEAD_CHARACTERS], re.IGNORECASE | re.DOTALL):
+            return kind
+    return None
 
 
-def _record_pairs(records: Iterator[Record], name: str, options: ReadOptions) -> Iterator[tuple[str, str, int]]:
-    sample = list(islice(records, SAMPLE_ROWS))
-    keys = list(dict.fromkeys(key for _, record in sample for key in record))[:SAMPLE_ROWS]
-    if keys:
-        rows = [[record.get(key, "") for key in keys] for _, record in sample]
-        source, target = (keys[index] for index in choose_columns(keys, rows, options, name))
-        for line, record in chain(sample, records):
-            yield _text(record, source), _text(record, target), line
-
-
-def _text(record: dict[str, str], key: str) -> str:
-    """Where one unit has de-DE and de-CH in place of the others' de, the first stands in."""
-    return record.get(key) or next(
-        (text for tag, text in record.items() if re.fullmatch(rf"{re.escape(key)}-[a-z]{{2}}", tag)), ""
-    )
+def _suffix(path: str | os.PathLike) -> str:
+    """Such as "tsv" for "a.TSV.gz"."""
+    return re.sub(r"\.(gz|bz2|xz|zst|zip)$", "", os.fspath(path).lower()).rpartition(".")[2]

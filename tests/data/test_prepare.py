@@ -18,6 +18,7 @@ from t2t_jax import InputError
 from t2t_jax.data import multi30k
 from t2t_jax.data.demo import demo_pairs
 from t2t_jax.data.prepared import Prepared
+from t2t_jax.data.sources import reference_streams
 from tests.support import spawn, tiny_config, write_corpus
 
 
@@ -218,3 +219,32 @@ def test_a_changed_treebank_folder_is_noticed(tmp_path):
             (folder := tmp_path / "wsj" / f"{section:02}").mkdir(parents=True, exist_ok=True)
             (folder / "a.mrg").write_text("( (S (NP (NN Rain)) (VP (VBZ falls))) )\n" * count)
         assert t2t_jax.prepare(config, tmp_path / "run", data_dir=tmp_path / "wsj")["train"]["pairs"] == 20 * count
+
+
+def test_every_line_of_a_table_is_a_pair_or_is_counted_with_its_reason_and_place(tmp_path):
+    lines = ["My corpus", "", "en\tde", "One.\tEins.", "", "Two.\t", "en\tde", "Three.\tDrei."]
+    (table := tmp_path / "a.tsv").write_text("\n".join(lines) + "\n")
+    report = prepare([str(table)], tmp_path / "run", test=[str(table)])
+    assert report["train"]["first_dropped"] == {
+        "title": ["a.tsv:1"],
+        "blank": ["a.tsv:2", "a.tsv:5"],
+        "header": ["a.tsv:3", "a.tsv:7"],
+        "empty": ["a.tsv:6"],
+    }
+    assert report["test"]["first_dropped"]["header"] == ["line 3", "line 7"]
+    for split in ("train", "test"):
+        assert report[split]["pairs"] + sum(report[split]["dropped"].values()) == len(lines)
+
+
+def test_all_references_of_a_test_set_are_stored_and_the_first_is_trained_on(tmp_path):
+    records = [{"source": "Hello.", "references": ["Hallo.", "Servus."]}, {"source": "Bye.", "references": ["Ade."]}]
+    (file := tmp_path / "a.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    prepare([str(file)], tmp_path / "run", test=[str(file)])
+    assert stored_pairs(tmp_path / "run") == [("Hello.", "Hallo."), ("Bye.", "Ade.")]
+    examples = Prepared(tmp_path / "run" / "data").examples("test")
+    assert reference_streams(examples) == [("Hallo.", "Ade."), ("Servus.", None)]
+
+
+def test_a_dataset_takes_any_spelling_of_its_languages(tmp_path):
+    report = t2t_jax.prepare(t2t_jax.load_config("demo", ["data.langs=deu_Latn-eng"]), tmp_path / "run")
+    assert report["test"]["samples"][0] == list(demo_pairs("test")[0][::-1])

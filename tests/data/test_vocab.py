@@ -1,5 +1,7 @@
+import doctest
 import functools
 import io
+import json
 
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ from t2t_jax import InputError, Vocabulary, train_vocabulary
 from t2t_jax.data.demo import demo_pairs
 from t2t_jax.data.packing import build_batch
 from t2t_jax.data.prepared import Prepared
-from t2t_jax.data.vocab import WordVocabulary
+from t2t_jax.data.vocab import MarianVocabulary, WordVocabulary
 from t2t_jax.text.clean import clean
 from tests.support import small_model, tiny_config, write_corpus
 
@@ -115,3 +117,47 @@ def test_a_word_vocabulary_keeps_to_its_size():
     assert len(WordVocabulary.learn(text, 100, ["(S", ")S"])) == 100
     with pytest.raises(InputError, match="no room for words"):
         WordVocabulary.learn(text, 10, ["(S", ")S"])
+
+
+def test_an_enormous_size_is_cut_to_what_the_text_could_fill(monkeypatch):
+    train = sentencepiece.SentencePieceTrainer.train
+
+    def bounded(**options):
+        assert options["vocab_size"] < 2_000_000
+        train(**options)
+
+    monkeypatch.setattr(sentencepiece.SentencePieceTrainer, "train", bounded)
+    assert train_vocabulary(TEXT, 2_000_000_000).pieces == train_vocabulary(TEXT, 37_000).pieces
+
+
+def test_the_report_counts_and_shows_characters_that_the_vocabulary_lacks(tmp_path):
+    model_file = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(TEXT), model_writer=model_file, vocab_size=60, character_coverage=1, minloglevel=2
+    )
+    (tmp_path / "own.model").write_bytes(model_file.getvalue())
+    corpus = write_corpus(tmp_path, [("the cat", "die Katze"), ("the dog", "Ɔkɔ ɛhɔ nnɛ.")])
+    own = t2t_jax.prepare(tiny_config(corpus, f"vocab.file={tmp_path / 'own.model'}"), tmp_path / "own")["train"]
+    assert own["unknown_characters"] == 5
+    assert own["warnings"] == [
+        "5 characters are unknown to the vocabulary and become <unk>, such as 'ɔ', 'ɛ', 'Ɔ'; see train.en:2"
+    ]
+    assert t2t_jax.prepare(tiny_config(corpus), tmp_path / "learnt")["train"]["unknown_characters"] == 0
+
+    table = json.dumps({piece: i for i, piece in enumerate([*Vocabulary(model_file.getvalue()).pieces, "<pad>"])})
+    imported = MarianVocabulary(model_file.getvalue(), model_file.getvalue(), table.encode())
+    assert imported.unknown_characters("Ɔkɔ ɛhɔ nnɛ.", "target") == "Ɔɔɛɔɛ"
+
+
+def test_one_string_for_a_list_and_a_list_for_one_sentence_are_refused():
+    for call in (vocabulary().encode, lambda text: train_vocabulary(text, 300)):
+        with pytest.raises(TypeError, match="list of strings, not one string"):
+            call("The dog")
+    with pytest.raises(TypeError, match="ids of one sentence"):
+        vocabulary().decode(vocabulary().encode(["The dog", "The cat"]))
+
+
+@pytest.mark.parametrize("function", [train_vocabulary, t2t_jax.score_translations])
+def test_the_example_in_a_docstring_runs(function):
+    [example] = doctest.DocTestFinder().find(function)
+    assert doctest.DocTestRunner().run(example).failed == 0 and example.examples

@@ -152,3 +152,56 @@ def test_multi30k_style_turns_the_raw_reference_into_the_published_one(real_data
     raw = lines(real_data / "multi30k/test_2016_flickr.de.gz")
     published = lines(real_data / "multi30k/test_2016_flickr.lc.norm.tok.de")
     assert moses_tokenize(raw, "multi30k", "de") == list(published)
+
+
+CHINESE, JAPANESE, THAI = ["我喜欢吃红色的苹果。"], ["私は赤いりんごが好きです。"], ["ฉันชอบกินแอปเปิ้ลสีแดง"]
+
+
+@pytest.mark.parametrize(
+    ("langs", "text"),
+    [
+        (["zho_Hans", "zho", "cmn_Hant", "ZH_tw", "yue", "Chinese"], CHINESE),
+        (["ja", "jpn", "jpn_Jpan", "Japanese"], JAPANESE),
+        (["th", "tha_Thai", "Thai"], THAI),
+        (["km", "khm"], ["ខ្ញុំចូលចិត្តផ្លែប៉ោម"]),
+        (["my", "mya_Mymr"], ["ကျွန်တော်ပန်းသီးကြိုက်တယ်"]),
+    ],
+)
+def test_a_perfect_translation_without_spaces_scores_100_in_any_spelling_of_its_language(caplog, langs, text):
+    for lang in langs:
+        assert score_translations(text, text, lang=lang)["bleu"] == pytest.approx(100)
+    assert "no spaces" not in caplog.text
+
+
+def test_any_spelling_of_a_language_gives_the_same_moses_style():
+    scores = [score_translations(OUTPUT, REFERENCE, style="paper", lang=lang) for lang in ("de", "deu_Latn", "German")]
+    assert scores[0] == scores[1] == scores[2]
+
+
+def test_tokenize_overrides_the_language():
+    assert "tok:char" in score_translations(CHINESE, CHINESE, lang="zh", tokenize="char")["signature"]
+    with pytest.raises(InputError, match=r"unknown --tokenize 'words'; choose from .*13a"):
+        score_translations(OUTPUT, REFERENCE, tokenize="words")
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "warns"),
+    [
+        (CHINESE, {}, True),
+        (THAI, {"lang": "en"}, True),
+        (CHINESE, {"lang": "zh", "tokenize": "13a"}, True),
+        (CHINESE, {"lang": "zh", "style": "paper"}, True),
+        (["我 喜欢 吃 红色 的 苹果 。"], {"tokenize": "none"}, False),
+        (OUTPUT, {}, False),
+    ],
+)
+def test_text_without_spaces_under_a_word_tokenizer_draws_a_warning(caplog, text, options, warns):
+    score_translations(text, text, **options)
+    assert ("no spaces between its words" in caplog.text) == warns
+
+
+@pytest.mark.parametrize("style", ["sacrebleu", "paper"])
+def test_sentences_may_differ_in_their_number_of_references(style):
+    result = score_translations(OUTPUT, REFERENCE, [None, OUTPUT[1]], style=style, lang="de", confidence=True)
+    assert (result["bleu"], result["chrf"]) == pytest.approx((100, 100))
+    assert "nrefs:var" in result["signature"]

@@ -87,7 +87,7 @@ def test_blank_lines_do_not_hide_a_count_mismatch(read):
 
 def test_pairs_with_empty_sides_are_kept_with_their_lines(write):
     pairs = list(read_corpus(write("a\n\n\nc\n\n", "x\ny\n\nz\nw\n")))
-    assert pairs == [Pair("a", "x", 1), ("", "y", 2), ("", "", 3), ("c", "z", 4), ("", "w", 5)]
+    assert pairs == [Pair("a", "x", 1), Pair("", "y", 2), Pair("", "", 3), Pair("c", "z", 4), Pair("", "w", 5)]
 
 
 def test_any_number_of_files_align(write):
@@ -167,7 +167,7 @@ def test_a_spreadsheet_cell_may_hold_a_line_break(read):
 
 def test_a_row_is_numbered_by_the_line_on_which_it_starts(write):
     pairs = read_corpus(write('en,de\n"a\nb",x\n\nc\n', suffix=".csv"), ReadOptions(langs=EN_DE))
-    assert list(pairs) == [("a\nb", "x", 2), ("c", "", 5)]
+    assert list(pairs) == [Pair("a\nb", "x", 2), Pair("c", "", 5)]
 
 
 def test_a_guessed_direction_is_logged(read, caplog):
@@ -211,9 +211,21 @@ def test_a_tmx_unit_with_two_regions_keeps_the_first(read):
     assert read(tmx(PAIRS, ("en", "de-DE")).replace("</tu>", extra, 1), langs=EN_DE) == PAIRS
 
 
-def test_tmx_formatting_is_left_out(read):
-    pair = ("<bpt>&lt;b></bpt>a <hi>b</hi><ept>&lt;/b></ept>", "x<ph>{1}</ph>")
-    assert read(tmx([pair], quote=str)) == [("a b", "x")]
+@pytest.mark.parametrize(
+    ("segment", "text"),
+    [
+        ("<bpt>&lt;b></bpt>a <hi>b</hi><ept>&lt;/b></ept>", "a b"),
+        ("<bpt>&lt;b></bpt>W<ept>&lt;/b></ept>ord", "Word"),
+        ('Close the lid<ph type="lb">…</ph>and wait.', "Close the lid and wait."),
+        ("Close the lid.<ph>&lt;br/></ph><ph/>Wait<ph>&lt;img/></ph>.", "Close the lid. Wait."),
+        ("one<ept>&lt;/li></ept><bpt>&lt;li></bpt>two<ut>\\par</ut>three", "one two three"),
+        ("Delete <ph>{0}</ph> files?", "Delete {0} files?"),
+        ("<ph>%1$s</ph> has x<ph>${n}</ph>", "%1$s has x${n}"),
+        ('See<ph type="fnote">{<sub>A note.</sub>}</ph> this.', "See this."),
+    ],
+)
+def test_tmx_loses_its_formatting_and_keeps_its_variables_and_its_words_apart(read, segment, text):
+    assert read(tmx([(segment, "x")], quote=str)) == [(text, "x")]
 
 
 @pytest.mark.parametrize(
@@ -261,7 +273,13 @@ def test_no_header_keeps_a_first_row_that_looks_like_one(read):
         (['{"en": "a", "de": "\\ud83d"}\n'], {}, "line 1: JSON"),
         (['{"en": ' + "[" * 100_000], {}, "line 1: JSON"),
         (['[{"en": "a", "de": "x"}]'], {}, "jq -c"),
-        (['<?xml version="1.0"?><xliff/>'], {}, "neither TMX"),
+        (['<?xml version="1.0"?><svg/>'], {}, "neither TMX"),
+        (['<?xml version="1.0"?><xliff/>'], {}, "is XLIFF; .*po2tmx"),
+        (['<xliff version="2.0"></xliff>'], {}, "is XLIFF"),
+        ([b"PAR1\x15\x04\x15"], {}, "is a Parquet file; .*read_parquet"),
+        ([tmx([("<hi>" * 500 + "</hi>" * 500, "x")], quote=str)], {}, "nested"),
+        (["a\t" * 20_000], {}, "limit of 16,384 columns"),
+        (['{"source": ["a", "b"], "target": "x"}'], {}, "line 1: the source, 'source', is a list"),
         ([tmx(PAIRS)[:-20]], {}, "line 2: invalid or truncated XML"),
         ([tmx(PAIRS, prologue='<!DOCTYPE tmx [<!ENTITY a "b">]>')], {}, "entity declarations"),
         ([tmx([("&nbsp;", "x")], quote=str)], {}, "undefined XML entity &nbsp;"),

@@ -11,6 +11,7 @@ import zipfile
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from xopen import xopen
 
 from t2t_jax.errors import InputError
 from t2t_jax.text import blocks
@@ -31,7 +32,14 @@ def zipped(data, names=("a.txt",)):
     return buffer.getvalue()
 
 
-PACKERS = [gzip.compress, bz2.compress, lzma.compress, zipped]
+def zstd(data):
+    buffer = io.BytesIO()
+    with xopen(buffer, "wb", format="zst", threads=0) as file:
+        file.write(data)
+    return buffer.getvalue()
+
+
+PACKERS = [gzip.compress, bz2.compress, lzma.compress, zstd, zipped]
 
 
 @pytest.fixture(scope="module")
@@ -98,6 +106,59 @@ def test_a_named_encoding_is_used_unless_the_file_is_unicode(read):
     assert read("日本語".encode("utf-16-le"), "utf-16") == ["日本語"]
 
 
+@pytest.mark.parametrize("text", ["ab!?", "Grüße\n", "$$ %% &&\n", "BZh is Brittany\n"])
+def test_short_or_odd_utf8_is_not_taken_for_anything_else(read, text):
+    assert read(text.encode()) == text.splitlines()
+
+
+@pytest.mark.parametrize(
+    ("text", "codec"), [("Grüße\n", "cp1252"), ("Привет мир!\n" * 99, "cp1251"), ("你好\n\n", "gbk")]
+)
+def test_a_legacy_encoding_is_never_guessed(read, caplog, text, codec):
+    with pytest.raises(InputError, match="as in --encoding"):
+        read(text.encode(codec))
+    assert read(text.encode(codec), codec) == text.splitlines() and not caplog.text
+
+
+@pytest.mark.parametrize("codec", UNICODE)
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("shift", range(4))
+def test_a_character_may_lie_across_the_end_of_the_first_block(read, codec, mark, shift):
+    lines = ["a" * shift, *["😀你好" * 40] * 500]
+    assert read((mark + "\n".join(lines)).encode(codec), "cp1252") == lines
+
+
+@pytest.mark.parametrize("encoding", [None, "cp1252", "latin-1"])
+@pytest.mark.parametrize(("before", "after"), [(0, 50), (50, 0), (20000, 5)])
+def test_a_stray_byte_in_utf8_is_refused_with_advice_that_fits(read, encoding, before, after):
+    line = "weiße Männer\n".encode()
+    with pytest.raises(InputError, match=f"line {before + 1}: byte 0x92 .* mend this line") as refusal:
+        read(line * before + b"it\x92s\n" + line * after, encoding)
+    assert "--encoding" not in str(refusal.value)
+
+
+def test_utf8_lines_in_a_legacy_file_draw_a_warning(read, caplog):
+    read("weiße Männer\n".encode("cp1252") * 9000 + "Grüße\n".encode(), "cp1252")
+    assert "line 9001: is read as cp1252, but is valid UTF-8" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("data", "encoding", "actual"),
+    [
+        ("谢谢".encode("gbk"), "gbk", "UTF-8"),
+        ("é".encode(), "cp1252", "UTF-8"),
+        ("é".encode("utf-16"), "gbk", "UTF-16"),
+    ],
+)
+def test_a_file_that_is_not_read_in_the_given_encoding_says_so(read, caplog, data, encoding, actual):
+    read(data, encoding)
+    assert f"input: is read as {actual}, not in the --encoding {encoding}" in caplog.text
+
+
+def test_gbk_that_is_partly_valid_utf8_is_read_as_gbk(read):
+    assert read("谢谢\n谢谢\n谢谢\n你好\n".encode("gbk"), "gbk") == ["谢谢"] * 3 + ["你好"]
+
+
 @pytest.mark.parametrize("encoding", ["klingon", "hex"])
 def test_an_unknown_encoding_is_refused(read, encoding):
     with pytest.raises(InputError, match="--encoding: unknown"):
@@ -134,7 +195,6 @@ def test_a_truncated_archive_is_refused(read, pack):
         (bytes(range(256)), "binary"),
         (bytes(100), "binary"),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "binary"),
-        (b"\x28\xb5\x2f\xfd\x04\x58", "zstd"),
         (gzip.compress(tarfile.TarInfo("a").tobuf()), "tar"),
         (zipped(b"a", ["a", "b"]), "2 files"),
         (zipped(b"a", ["[Content_Types].xml", "xl/workbook.xml"]), "save it as CSV"),
