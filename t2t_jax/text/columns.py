@@ -14,7 +14,6 @@ from t2t_jax.text.pairs import ReadOptions
 
 log = logging.getLogger(__name__)
 _NEVER_A_SIDE = (Content.NUMBERS, Content.ONE_TAG)
-_PLAINEST_SIDE_NAMES = {SOURCE: ("source", "src"), TARGET: ("target", "tgt")}
 
 
 class MissingColumnError(InputError):
@@ -172,7 +171,7 @@ class _Chooser:
             if self.langs:
                 yield _of_language(columns, self.langs[0]), _of_language(columns, self.langs[1])
             sources, targets = _of_side(columns, SOURCE), _of_side(columns, TARGET)
-            # Beside "text" and "translation", "source" may well mean where the text is from.
+            # Beside "translation", "text" is a name for the source.
             yield sources + [column for column in self.texts if is_word_for_text(column.name)], targets
         if self.wanted:
             named = [column for column in self.varied if not column.label.has_other_words]
@@ -247,9 +246,9 @@ def _of_language(columns: list[Column], tag: str) -> list[Column]:
 
 
 def _of_side(columns: list[Column], side: str) -> list[Column]:
-    """The columns named as a side. "target" beats "reference" or "output"."""
+    """The columns named as a side. "target" beats "reference"; "source" beats nothing, as it may be an origin."""
     matches = [column for column in columns if column.label.side == side]
-    return [column for column in matches if spelling(column.name) in _PLAINEST_SIDE_NAMES[side]] or matches
+    return [column for column in matches if spelling(column.name) in ("target", "tgt")] or matches
 
 
 def _may_be(column: Column, language: Language) -> bool:

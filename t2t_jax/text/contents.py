@@ -45,7 +45,7 @@ def classify_columns(columns: Sequence[Sequence[str]], langs: tuple[str, str] | 
         is_boilerplate = monotonous and len(values) == 1 and len(columns) > 2  # such as an instruction in each row
         if form in (Content.EMPTY, Content.NUMBERS):
             contents.append(form)
-        elif monotonous and all(map(is_short_phrase, values)):
+        elif monotonous and sum(map(is_short_phrase, cells)) > len(cells) / 2:
             contents.append(Content.ONE_TAG if len(values) == 1 else Content.TAGS)
         elif is_boilerplate or holds_language_tags(cells, langs):
             contents.append(Content.TAGS)
@@ -88,11 +88,11 @@ def _form(cells: Sequence[str]) -> Content:
         return Content.EMPTY
     if sum(map(is_number, cells)) > 0.9 * len(cells):
         return Content.NUMBERS
-    if sum(map(_is_identifier, cells)) > len(cells) / 2:
+    if sum(map(is_identifier, cells)) > len(cells) / 2:
         return Content.IDENTIFIERS
     return Content.TEXT
 
 
-def _is_identifier(cell: str) -> bool:
+def is_identifier(cell: str) -> bool:
     start = cell[:200]
     return not any(map(str.isalpha, start)) or bool(_IDENTIFIER.fullmatch(start))

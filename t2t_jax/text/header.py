@@ -6,7 +6,14 @@ from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
 from t2t_jax.errors import InputError
-from t2t_jax.text.contents import Content, classify_columns, holds_language_tags, is_number, is_short_phrase
+from t2t_jax.text.contents import (
+    Content,
+    classify_columns,
+    holds_language_tags,
+    is_identifier,
+    is_number,
+    is_short_phrase,
+)
 from t2t_jax.text.labels import Label, is_word_for_text, names_two_columns, read_label
 from t2t_jax.text.languages import best_matches, parse_language
 from t2t_jax.text.pairs import ReadOptions
@@ -44,7 +51,8 @@ def find_top(rows: Sequence[Row], options: ReadOptions, file: str) -> Top:
     first = rows[titles]
     body = [rows[index].cells for index in wide if index > titles]
     stands_out = _are_bare_words(first.cells) and _are_sentences(body)
-    heading_end = _heading_end(rows, titles) if stands_out else None
+    continues_a_title = titles > 0 and rows[titles - 1].filled > 0 and _are_bare_words(first.cells)
+    heading_end = _heading_end(rows, titles) if stands_out or continues_a_title else None
     if options.header:  # It holds for every table of a run, and some may have none.
         index = titles if heading_end is None else heading_end
         log.warning("%s: --header leaves out line %d, %.80r", file, rows[index].line, rows[index].cells)
@@ -71,7 +79,13 @@ def _heading_end(rows: Sequence[Row], start: int) -> int | None:
             last = index
             if set_apart:
                 break
-    return last if set_apart else None
+    return last if set_apart and not _is_double_spaced(rows) else None
+
+
+def _is_double_spaced(rows: Sequence[Row]) -> bool:
+    """Whether blank rows are so common that they set nothing apart."""
+    blank = sum(1 for row in rows if not row.filled)
+    return blank > max(3, len(rows) / 3)
 
 
 def _count_titles(rows: Sequence[Row], wide: list[int]) -> int:
@@ -125,25 +139,35 @@ def _find_named_header(
             break  # The pairs have begun.
         if _names_stated_languages(labels, options):
             return index  # even below another row of names, which is then a title such as "Source, English"
-        if found is None and (index <= titles or _is_lower_header(rows, index, labels, options, file)):
+        if found is None and _is_header(rows, index, labels, index <= titles, options, file):
             found = index
     return found
 
 
-def _is_lower_header(rows: Sequence[Row], index: int, labels: list[Label], options: ReadOptions, file: str) -> bool:
-    """Whether a row of names is the header although rows that may be pairs stand above it."""
-    # It may be a pair of a word list: "it" and "es" are codes too.
+def _is_header(
+    rows: Sequence[Row], index: int, labels: list[Label], at_top: bool, options: ReadOptions, file: str
+) -> bool:
+    """Whether a row of names that are not those of --langs is the header. Unless `at_top`, pairs may lie above it."""
     row = rows[index]
     body = [below.cells for below in rows[index + 1 :] if below.filled]
+    # It may be a pair of a word list: "it" and "es" are codes too.
     names = [cell.strip() for cell, label in zip(row.cells, labels, strict=True) if label.is_meaningful]
     are_only_codes = all(len(name) <= 3 for name in names) and not any(label.side for label in labels)
-    may_be_words = are_only_codes and (options.langs is not None or not _are_sentences(body))
-    set_apart = rows[index - 1].filled < row.filled
-    if may_be_words and not set_apart:
-        return False
-    if not may_be_words and (set_apart or all(_are_bare_words(above.cells) for above in rows[:index])):
-        return True
-    return options.header or _ask(row, file)
+    in_word_list = are_only_codes and not _are_sentences(body)
+    against_langs = are_only_codes and options.langs is not None
+
+    set_apart = index > 0 and rows[index - 1].filled < row.filled and not _is_double_spaced(rows)
+    if at_top:
+        is_certain = not (in_word_list and against_langs)
+    elif in_word_list or against_langs:
+        if not set_apart:
+            return False
+        is_certain = False
+    else:
+        is_certain = set_apart or all(_are_bare_words(above.cells) for above in rows[:index])
+    if not is_certain and not options.header:
+        _ask(row, file)
+    return True
 
 
 def _labels(cells: Sequence[str], options: ReadOptions) -> list[Label]:
@@ -188,7 +212,9 @@ def _resembles_header(cells: list[str], body: list[list[str]], options: ReadOpti
     for cell, column, content in zip(cells, columns, classify_columns(columns, options.langs), strict=True):
         if content is Content.NUMBERS and len(body) > 1 and cell.strip() and not is_number(cell):
             return True
-        if content is Content.ONE_TAG and cell not in column and all(map(is_short_phrase, cells)):
+        tops_one_tag = content is Content.ONE_TAG and cell not in column
+        tops_ids = content is Content.IDENTIFIERS and not is_identifier(cell)
+        if (tops_one_tag or tops_ids) and _are_bare_words(cells):
             return True
 
     sentences = sum(1 for row in body if not row[0][:1].islower() and not _are_variable_names(row))

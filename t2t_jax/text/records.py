@@ -86,11 +86,15 @@ def _texts(record: Any, options: ReadOptions) -> dict[str, list[str]]:
     for key, value in record.items():
         if value is None or isinstance(value, str):
             texts[key] = [value or ""]
-        elif isinstance(value, list) and _may_list_references(key, options):
-            texts[key] = [text for text in value if isinstance(text, str) and text.strip()]
+        elif _is_list_of_texts(value) and _may_list_references(key, options):
+            texts[key] = [text for text in value if text and text.strip()]
     for text in chain(texts, *texts.values()):
         text.encode()  # Refuses an escape that spells half a character.
     return texts
+
+
+def _is_list_of_texts(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, str | None) for item in value)
 
 
 def _may_list_references(key: str, options: ReadOptions) -> bool:

@@ -202,6 +202,17 @@ def test_bare_words_set_apart_above_sentences_may_be_titles_or_pairs(read):
     assert read(tsv([*rows[:2], ("Question", "Answer"), *PAIRS]), header=True) == PAIRS
 
 
+def test_codes_at_the_top_of_a_word_list_in_other_languages_are_asked_about(read):
+    with pytest.raises(InputError, match=r"line 1.*--header or --no-header"):
+        read(tsv(WORDS[2:]), columns=("1", "2"))
+    assert read(tsv(WORDS[2:]), header=False) == WORDS[2:]
+
+
+def test_a_blank_row_sets_nothing_apart_in_a_double_spaced_file(read):
+    for rows in (WORDS * 2, [WORDS[0], *PAIRS]):
+        assert read(tsv(rows).replace("\n", "\n\n")) == rows
+
+
 def test_a_joined_file_may_bring_its_columns_in_another_order(read):
     assert read(tsv([EN_DE, *PAIRS, ("de", "en"), *REVERSED])) == PAIRS * 2
 
