@@ -6,6 +6,7 @@ import pytest
 
 import t2t_jax
 from t2t_jax.data.demo import demo_pairs
+from tests.support import ROOT
 
 CHINESE = "我喜欢吃红色的苹果。\n"
 
@@ -35,12 +36,13 @@ def test_bleu_takes_a_tokenizer(cli, tmp_path):
     assert "tok:char" in cli("bleu", file, file, "--lang", "zh", "--tokenize", "char").out
 
 
-def test_evaluate_scores_against_all_references_with_the_given_tokenizer(cli, trained, translator, tmp_path):
+def test_evaluate_scores_against_all_references_with_the_given_tokenizer(cli, tmp_path):
+    model = ROOT / "tests" / "stored" / "v1" / "model"
     sources = [source for source, _ in demo_pairs("test")[:3]]
-    first, second, third = translator.translate(sources)
+    first, second, third = t2t_jax.load(model).translate(sources)
     references = [["Ganz anders.", first], [second], ["Nein.", "Auch nicht.", third]]
     records = [{"source": source, "references": texts} for source, texts in zip(sources, references, strict=True)]
     (file := tmp_path / "a.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
-    scores = json.loads(cli("evaluate", trained, "--test", file, "--tokenize", "intl", "--json").out)
+    scores = json.loads(cli("evaluate", model, "--test", file, "--tokenize", "intl", "--json").out)
     assert scores["bleu"] == pytest.approx(100)
     assert "nrefs:var" in scores["signature"] and "tok:intl" in scores["signature"]
