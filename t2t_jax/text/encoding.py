@@ -122,7 +122,7 @@ class _Decoder:
         lines_before = self.line_feeds + before.count("\n") or self.carriage_returns + before.count("\r")
         valid, invalid = _count_as_utf8(error.object)
         if self.codec == "utf-8" and (valid >= invalid or not self.only_ascii_so_far):
-            advice = "the file has UTF-8 elsewhere, so mend this line, or drop such bytes with: iconv -c -f utf-8"
+            advice = "the file has UTF-8 elsewhere: mend this line, or drop such bytes with iconv -c -f utf8 -t utf8"
         elif self.encoding:
             advice = "check --encoding"
         else:

@@ -14,7 +14,7 @@ from t2t_jax.text.contents import (
     is_number,
     is_short_phrase,
 )
-from t2t_jax.text.labels import Label, is_word_for_text, names_two_columns, read_label
+from t2t_jax.text.labels import SOURCE, TARGET, Label, is_word_for_text, names_two_columns, read_label
 from t2t_jax.text.languages import best_matches, parse_language
 from t2t_jax.text.pairs import ReadOptions
 from t2t_jax.text.rows import MAX_TITLE_ROWS, Row
@@ -172,9 +172,9 @@ def _is_header(
 
 def _labels(cells: Sequence[str], options: ReadOptions) -> list[Label]:
     labels = [read_label(cell, options.langs) for cell in cells]
-    if any(label.side for label in labels):  # "text" beside "translation"
+    if any(label.side == TARGET for label in labels):  # "text" beside "translation"
         return [
-            Label(side="text") if is_word_for_text(cell) else label for cell, label in zip(cells, labels, strict=True)
+            Label(side=SOURCE) if is_word_for_text(cell) else label for cell, label in zip(cells, labels, strict=True)
         ]
     return labels
 
