@@ -43,7 +43,7 @@ def _trained(model: str) -> product.Translator:
 def _text_round(model: str, translate: Translate) -> Round:
     """Tokens are the references', so that every contestant is credited with the same work."""
     data = Prepared(Path(model) / "data")
-    sources, _, references, _ = map(list, zip(*data.examples("test"), strict=True))
+    sources, _, references, *_ = map(list, zip(*data.examples("test"), strict=True))
     bleu = functools.cache(
         lambda outputs: product.score_translations(outputs, references)["bleu"]
     )  # in the first round

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from t2t_jax.cli import commands, process
-from t2t_jax.storage.work_folder import WorkFolder
+from t2t_jax.training import run
 from tests.parallel.ports import free_port
 from tests.support import finish, spawn, tiny_command, write_corpus
 
@@ -39,7 +39,7 @@ def test_a_command_without_a_data_step_keeps_the_heap_from_the_start(cli, heap_o
 @pytest.mark.parametrize("command", ["train", "sweep"])
 def test_freed_memory_is_kept_only_after_the_data_step(cli, tmp_path, monkeypatch, heap_options, command):
     seen = []
-    prepare = WorkFolder.prepare
+    prepare = run.prepare_corpus
 
     def watched_prepare(*args, **options):
         prepared = prepare(*args, **options)
@@ -50,7 +50,7 @@ def test_freed_memory_is_kept_only_after_the_data_step(cli, tmp_path, monkeypatc
         seen.append(set(heap_options))
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(WorkFolder, "prepare", watched_prepare)
+    monkeypatch.setattr(run, "prepare_corpus", watched_prepare)
     monkeypatch.setattr("t2t_jax.training.loop.Trainer", stop_before_training)
     start = ["train", "demo"] if command == "train" else ["sweep", "table3", "--base", "table3_small"]
     corpus = write_corpus(tmp_path, 20)

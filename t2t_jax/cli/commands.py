@@ -158,7 +158,7 @@ def _load_for_corpus(args: Namespace) -> "t2t_jax.Translator":
 
 
 def run_evaluate(args: Namespace) -> None:
-    options = _search_options(args) | _given(args, "style", "confidence")
+    options = _search_options(args) | _given(args, "style", "confidence", "tokenize")
     _print(args, t2t_jax.evaluate(_load_for_corpus(args), args.test, **options), _describe_scores)
 
 
@@ -170,7 +170,8 @@ def run_score(args: Namespace) -> None:
 def run_bleu(args: Namespace) -> None:
     rows = list(read_aligned([args.hypotheses, *args.references], args.encoding, args.corpus_format))
     columns = list(zip(*rows, strict=True)) or [()]
-    _print(args, t2t_jax.score_translations(*columns, **_given(args, "style", "lang", "confidence")), _describe_scores)
+    options = _given(args, "style", "lang", "confidence", "tokenize")
+    _print(args, t2t_jax.score_translations(*columns, **options), _describe_scores)
 
 
 def run_evalb(args: Namespace) -> None:

@@ -92,6 +92,7 @@ def _streams(parser: Parser) -> None:
 def _scoring(parser: Parser) -> None:
     parser.add_argument("--style", choices=STYLES, help="a tokenised BLEU, to compare with published scores")
     parser.add_argument("--confidence", action="store_true", help="add a bootstrap 95%% interval")
+    parser.add_argument("--tokenize", metavar="NAME", help="sacreBLEU's tokeniser, such as 13a, zh or char")
 
 
 def _json(parser: Parser) -> None:

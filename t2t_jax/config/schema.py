@@ -9,6 +9,13 @@ from pydantic import Field
 
 from t2t_jax.config.roles import Role
 from t2t_jax.errors import InputError
+from t2t_jax.text.languages import split_pair
+
+
+def _checked_pair(langs: str) -> str:
+    split_pair(langs)
+    return langs
+
 
 MAX_BEAM_SIZE = 256
 Count = Annotated[int, Field(ge=1, lt=2**31, strict=True)]
@@ -17,7 +24,7 @@ Fraction = Annotated[float, Field(ge=0, lt=1, strict=True)]
 Positive = Annotated[float, Field(gt=0, strict=True)]
 NonNegative = Annotated[float, Field(ge=0, strict=True)]
 RowLength = Annotated[int, Field(ge=4, le=4096, strict=True)]
-LanguagePair = Annotated[str, Field(pattern=r"^[A-Za-z_0-9]+-[A-Za-z_0-9]+$")]
+LanguagePair = Annotated[str, pydantic.AfterValidator(_checked_pair)]
 Corpus = Annotated[tuple[str, ...], Field(min_length=1, max_length=2)]
 
 
@@ -107,8 +114,7 @@ class DataConfig(_Section):
 
     @property
     def languages(self) -> tuple[str, str] | None:
-        source, _, target = (self.langs or "").partition("-")
-        return (source, target) if target else None
+        return split_pair(self.langs) if self.langs else None
 
     @property
     def row_lengths(self) -> tuple[int, int]:

@@ -17,6 +17,7 @@ from t2t_jax.data.vocab import MarianVocabulary
 from t2t_jax.errors import InputError, require
 from t2t_jax.model.transformer import Transformer
 from t2t_jax.storage.model_folder import Trained, check_params
+from t2t_jax.text.languages import join_pair
 
 log = logging.getLogger(__name__)
 Tensors = dict[str, np.ndarray]
@@ -174,13 +175,12 @@ def read(source: files.PathLike) -> Trained:
     if unknown := [name for name in tensors if "embed_positions" not in name]:
         raise InputError(f"{folder}: has weights that are not supported, such as {unknown[0]}")
 
-    langs = f"{tokenizer.get('source_lang')}-{tokenizer.get('target_lang')}"
     generation = theirs | generation
     config = config.replace(
         {
             "model.start_id": start_id,
             "vocab.size": len(vocabulary),
-            "data.langs": langs if re.fullmatch(r"[a-z]+-[a-z]+", langs) else None,
+            "data.langs": join_pair(tokenizer.get("source_lang"), tokenizer.get("target_lang")),
             "decode.beam_size": generation.get("num_beams") or 4,
             "decode.length_penalty": "power",
             "decode.alpha": generation.get("length_penalty") or 1.0,

@@ -165,7 +165,9 @@ class Translator:
             texts, encoded = ([line], [ids]) if line else ([], [])
             if len(ids) > limit:
                 tag, text = self.vocabulary.split_tag(line)
-                texts = [f"{tag} {piece}" for piece in split_line(text, lambda p: len(encode([p])[0]) < limit)]
+                language = self.config.data.languages[0] if self.config.data.languages else None
+                parts = split_line(text, lambda p: len(encode([p])[0]) < limit, language)
+                texts = [f"{tag} {part}" for part in parts]
                 encoded = encode(texts)
                 log.warning(
                     f"line {first_line + index} has {len(ids):,} tokens, more than the model's {limit}; "
