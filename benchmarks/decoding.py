@@ -18,6 +18,7 @@ from t2t_jax import parallel
 from t2t_jax.data.prepared import Prepared
 from t2t_jax.data.vocab import MarianVocabulary
 from t2t_jax.inference import batching
+from t2t_jax.inference.programs import Search
 
 Round = Callable[[], dict[str, Any]]
 Translate = Callable[[list[str]], list[str]]
@@ -92,8 +93,10 @@ def t2t_jax(work: str, args: argparse.Namespace) -> Round:
     if work == "decode_text":
         return _text_round(args.model, functools.partial(_trained(args.model).translate, beam_size=4))
     base, mesh = _base(), parallel.make_mesh(jax.local_devices())
-    search = batching.Search(base.model, base.config.decode, eos_id=0, banned_ids=(0,))
-    run = functools.partial(batching.search_ids, search, base.params, mesh, [[*ids, 0] for ids in FIXED], [0] * 32)
+    search = Search(base.model, base.config.decode, eos_id=0, banned_ids=(0,))
+    run = functools.partial(
+        batching.search_ids, search, base.params, mesh, [batching.Request([*ids, 0]) for ids in FIXED]
+    )
     return lambda: {"tokens": sum(int(found.lengths[0]) for found in run())}
 
 

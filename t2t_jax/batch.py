@@ -11,7 +11,14 @@ import numpy as np
 
 
 class Tokens(NamedTuple):
-    """Rows of token ids, each holding one sentence or several. All three are integer arrays [B, L]."""
+    """Rows of token ids, each holding one sentence or several. All three are integer arrays [B, L].
+
+    A row with the sentences "7 8 0" and "9 0", and one place of padding, is
+
+        ids       = [7, 8, 0, 9, 0, 0]
+        segments  = [1, 1, 1, 2, 2, 0]
+        positions = [0, 1, 2, 0, 1, 0]
+    """
 
     ids: Any
     segments: Any  # 1 for a row's first sentence, 2 for its second, ...; 0 for padding
@@ -26,7 +33,19 @@ class Batch(NamedTuple):
 
 
 def pad(sentences: Sequence[Sequence[int]], length: int | None = None) -> Tokens:
-    """One sentence a row, padded to `length` or to the longest."""
+    """Puts one sentence in each row.
+
+    Args:
+        sentences: A list of ids for each sentence.
+        length: The length of the rows, L. By default it is that of the longest sentence.
+
+    Returns:
+        NumPy arrays of shape [sentences, L].
+
+    Examples:
+        >>> pad([[7, 8, 0], [9, 0]]).segments.tolist()
+        [[1, 1, 1], [1, 1, 0]]
+    """
     lengths = np.array([len(sentence) for sentence in sentences], np.int32)
     longest = int(lengths.max(initial=1))
     if length is not None and length < longest:
@@ -45,4 +64,4 @@ def check_tokens(name: str, tokens: Tokens) -> None:
         if not np.issubdtype(getattr(array, "dtype", object), np.integer):
             raise TypeError(f"{name}.{field} must be an integer array")
         if array.ndim != 2 or array.shape != tokens.ids.shape:
-            raise ValueError(f"{name}.{field} must be [rows, length] like its two fellows, not {array.shape}")
+            raise ValueError(f"{name}.{field} must be [rows, length] like the other two fields, not {array.shape}")

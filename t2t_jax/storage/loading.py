@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from t2t_jax import files
-from t2t_jax.data.vocab import load_vocabulary
+from t2t_jax.data.stored_vocab import load_vocabulary
 from t2t_jax.errors import InputError
 from t2t_jax.model.transformer import Transformer, param_shapes
 from t2t_jax.storage.model_folder import CONFIG, Trained, is_model_folder, read_model

@@ -11,7 +11,8 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from t2t_jax import files
 from t2t_jax.config import Config, Role, restore_config, settings_with
-from t2t_jax.data.vocab import Vocabulary, load_vocabulary
+from t2t_jax.data.stored_vocab import load_vocabulary
+from t2t_jax.data.vocab import Vocabulary
 from t2t_jax.errors import InputError
 from t2t_jax.model.transformer import Params, Transformer, param_shapes
 
@@ -60,10 +61,10 @@ def read_model(folder: Path) -> Trained:
     return Trained(config, vocabulary, params)
 
 
-def check_params(params: Params, model: Transformer, file: Path) -> None:
+def check_params(params: Params, model: Transformer, where: files.PathLike) -> None:
     """Refuses weights that `model` does not have, lacks or shapes otherwise."""
     found = flatten_dict(jax.tree.map(np.shape, params), sep="/")
     expected = flatten_dict(jax.tree.map(np.shape, param_shapes(model)), sep="/")
     for name in sorted(found | expected):
         if found.get(name) != expected.get(name):
-            raise InputError(f"{file}: {name} is {found.get(name)}, but the config makes it {expected.get(name)}")
+            raise InputError(f"{where}: {name} is {found.get(name)}, but the config makes it {expected.get(name)}")

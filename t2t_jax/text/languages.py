@@ -124,6 +124,11 @@ def same_language(one: str, other: str) -> bool:
     return compatible(parse_language(one), parse_language(other))
 
 
+def same_direction(one: tuple[str, str], other: tuple[str, str]) -> bool:
+    """Whether two pairs of source and target are the same, in any spelling."""
+    return all(map(same_language, one, other))
+
+
 def best_matches(wanted: Language, offered: Sequence[Language | None]) -> list[int]:
     """The indices of those that equal `wanted`, or failing that of those that are compatible with it."""
     equal = [index for index, language in enumerate(offered) if language == wanted]

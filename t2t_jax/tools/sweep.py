@@ -62,10 +62,14 @@ def table3_configs(base: Config) -> dict[str, Config]:
     for name, row in TABLE3.items():
         changes = {}
         for short, value in row.changes.items():
-            key = f"{'train' if short in ('steps', 'label_smoothing') else 'model'}.{short}"
-            for scaled in (key, "model.num_decoder_layers")[: 1 + (short == "num_layers")]:
-                own = base.flat()[scaled]
-                changes[scaled] = own and max(1, round(own * Fraction(value, BASE[short]))) if short in BASE else value
+            key = f"train.{short}" if short in ("steps", "label_smoothing") else f"model.{short}"
+            if short not in BASE:
+                changes[key] = value
+                continue
+            ratio = Fraction(value, BASE[short])
+            changes[key] = max(1, round(base.flat()[key] * ratio))
+            if short == "num_layers" and base.model.num_decoder_layers:
+                changes["model.num_decoder_layers"] = max(1, round(base.model.num_decoder_layers * ratio))
         config = base.replace(changes)
         if twin := next((other for other in configs if configs[other] == config), None):
             raise InputError(f"on this base, rows {twin} and {name} would be the same run; choose another base")
@@ -81,9 +85,17 @@ def sweep_table3(
     data_dir: files.PathLike | None = None,
     on_data_ready: Callable[[], None] | None = None,
 ) -> list[str]:
-    """Trains the rows that are not finished, each in `workdir/ROW`, and returns their work folders.
+    """Trains the rows of the paper's Table 3 that are not finished, each in `workdir/ROW`.
 
-    `rows` holds names, such as "C-layers2", or groups, such as "C"; by default, all.
+    Args:
+        base: The settings of the base row. The others scale its sizes as the paper scales its own.
+        workdir: The sweep's folder.
+        rows: Names, such as "C-layers2", or groups, such as "C". By default, all.
+        data_dir: Where datasets are looked for and downloaded to.
+        on_data_ready: Called on every host between the data step and training.
+
+    Returns:
+        The work folders of those rows.
     """
     configs, root = table3_configs(base), files.path(workdir)
     groups = {name: {name, name.partition("-")[0]} for name in configs}

@@ -9,6 +9,7 @@ from t2t_jax.data.sources import is_named
 from t2t_jax.errors import InputError
 from t2t_jax.storage.model_folder import Trained
 from t2t_jax.storage.work_folder import WorkFolder
+from t2t_jax.text.languages import same_direction, split_pair
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +22,7 @@ def inherit_from_data(config: Config, work: WorkFolder) -> Config:
     if is_named(config.data):
         keeps_langs = config.data.langs is None and work.saved_steps()
         return config.replace({"data.langs": langs}) if keeps_langs else config
-    if langs and config.data.langs not in (None, langs):
+    if langs and config.data.languages and not same_direction(config.data.languages, split_pair(langs)):
         raise InputError(f"{work.data}: was prepared for {langs}; for {config.data.langs}, name the data again")
     return config.replace({"data.langs": langs or config.data.langs})
 

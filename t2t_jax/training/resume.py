@@ -6,6 +6,7 @@ from t2t_jax import files
 from t2t_jax.config import Config, Role, role_of, roles
 from t2t_jax.errors import InputError
 from t2t_jax.storage.work_folder import WorkFolder
+from t2t_jax.text.languages import same_direction
 
 log = logging.getLogger(__name__)
 
@@ -21,13 +22,15 @@ def check_resume(config: Config, work: WorkFolder) -> None:
             )
         return
 
-    old, new = work.stored_config().flat(), config.flat()
+    stored = work.stored_config()
+    old, new = stored.flat(), config.flat()
     changes = {key: f"{key} was {old[key]} and is now {new[key]}" for key in new if old[key] != new[key]}
 
     def changes_of(kinds: tuple[Role, ...]) -> str:
         return "; ".join(change for key, change in changes.items() if role_of(key) in kinds)
 
-    if old["data.langs"] is None:  # naming the languages at last is no change of task
+    before, now = stored.data.languages, config.data.languages
+    if not (before and now) or same_direction(before, now):  # the languages are only named, or spelled otherwise
         changes.pop("data.langs", None)
     if fixed := changes_of(roles.FIXED_BY_CHECKPOINTS):
         raise InputError(f"{work.root}: cannot resume, because {fixed}")

@@ -12,13 +12,13 @@ from t2t_jax.config import Config, Role, settings_with
 from t2t_jax.data.prepare import prepare_corpus
 from t2t_jax.data.prepared import MANIFEST, Prepared, token_digests
 from t2t_jax.data.summary import describe
-from t2t_jax.inference.evaluation import grade, predict
 from t2t_jax.inference.translator import Translator
 from t2t_jax.model.cost import count_parameters, update_flops
 from t2t_jax.parallel.compile_cache import disable_cache_if_unsafe
 from t2t_jax.storage.loading import load_average, load_model
 from t2t_jax.storage.model_folder import CONFIG, Trained, read_model, save_model
 from t2t_jax.storage.work_folder import Output, WorkFolder
+from t2t_jax.tasks import task_for
 from t2t_jax.training import hosts
 from t2t_jax.training.inheritance import inherit_from_data, inherit_from_model
 from t2t_jax.training.layout import memory_advice, settle_for_devices
@@ -153,6 +153,7 @@ def _prepare_data(
         Prepared(WorkFolder(data_from).data).copy_to(work.data)
     return prepare_corpus(
         config,
+        task_for(config),
         work.data,
         work.local_copy(work.scratch),
         files.path(data_dir) if data_dir else files.cache_folder() / "data",
@@ -193,9 +194,12 @@ def _test(translator: Translator, data: Prepared, work: WorkFolder, signals: Sig
     if not examples:
         return None
     log.info("scoring the test set")
-    outputs = share_among_hosts(lambda mine: predict(translator, mine), examples, signals)
+    task = task_for(translator.config)
+    outputs = share_among_hosts(
+        lambda mine: task.predict(translator, [each.source for each in mine]), examples, signals
+    )
     rows = [
         Output(example.source, output, example.reference) for example, output in zip(examples, outputs, strict=True)
     ]
     parallel.on_first_host(lambda: work.write_test_outputs(rows))
-    return grade(translator.config, outputs, examples)
+    return task.grade(translator.config, outputs, examples)

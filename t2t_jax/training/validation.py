@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 
 from t2t_jax.data.sources import Example
-from t2t_jax.inference.evaluation import grade, predict
 from t2t_jax.inference.translator import MAX_SCORED_TOKENS, Translator
+from t2t_jax.tasks import task_for
 from t2t_jax.training.signals import Signals
 
 T = TypeVar("T")
@@ -23,20 +23,28 @@ def share_among_hosts(
     return [shares[i % hosts][i // hosts] for i in range(len(examples))]
 
 
+class _Outcome(NamedTuple):
+    """What the model makes of one validation pair."""
+
+    output: str
+    log_prob: float  # of the reference
+    tokens: int  # in the reference
+
+
 def validate(translator: Translator, examples: Sequence[Example], signals: Signals) -> dict[str, float]:
-    """The loss per token without smoothing, its perplexity, and BLEU or F1."""
+    """The loss per token without smoothing, its perplexity, and the task's own scores."""
+    task, encode = task_for(translator.config), translator.vocabulary.encode
 
-    def work(mine: Sequence[Example]) -> list[tuple[str, float, int]]:
-        encode = translator.vocabulary.encode
-        sources = [ids[:MAX_SCORED_TOKENS] for ids in encode([example.source for example in mine], "source")]
-        targets = [ids[:MAX_SCORED_TOKENS] for ids in encode([example.target for example in mine], "target")]
-        return list(
-            zip(predict(translator, mine), translator.score_ids(sources, targets), map(len, targets), strict=True)
-        )
+    def work(mine: Sequence[Example]) -> list[_Outcome]:
+        sources, targets = [example.source for example in mine], [example.target for example in mine]
+        source_ids = [ids[:MAX_SCORED_TOKENS] for ids in encode(sources, "source")]
+        target_ids = [ids[:MAX_SCORED_TOKENS] for ids in encode(targets, "target")]
+        outputs, log_probs = task.predict(translator, sources), translator.score_ids(source_ids, target_ids)
+        return list(map(_Outcome, outputs, log_probs, map(len, target_ids)))
 
-    outputs, log_probs, lengths = zip(*share_among_hosts(work, examples, signals), strict=True)
-    loss = -sum(log_probs) / sum(lengths)
-    scores = grade(translator.config, outputs, examples, "sacrebleu")
-    figures = {"loss": loss, "perplexity": math.exp(min(loss, 700)), "lines": len(outputs)}
-    figures |= {name: scores[name] for name in ("bleu", "f1") if name in scores}
+    outcomes = [_Outcome(*fields) for fields in share_among_hosts(work, examples, signals)]
+    loss = -sum(outcome.log_prob for outcome in outcomes) / sum(outcome.tokens for outcome in outcomes)
+    scores = task.grade(translator.config, [outcome.output for outcome in outcomes], examples, style="sacrebleu")
+    figures = {"loss": loss, "perplexity": math.exp(min(loss, 700)), "lines": len(outcomes)}
+    figures |= {name: scores[name] for name in ("bleu", "chrf", "f1") if name in scores}
     return {f"valid_{name}": value for name, value in figures.items()}

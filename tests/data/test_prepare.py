@@ -85,7 +85,7 @@ def test_leaving_out_the_test_set_that_was_prepared_draws_a_warning(tmp_path, ca
 def test_unchanged_data_is_not_prepared_again(tmp_path, monkeypatch):
     corpus = write_corpus(tmp_path, 5)
     first = prepare(corpus, tmp_path / "run")
-    monkeypatch.setattr("t2t_jax.data.prepare._build", None)
+    monkeypatch.setattr("t2t_jax.data.prepare.build_corpus", None)
     assert prepare(corpus, tmp_path / "run") == first
 
 

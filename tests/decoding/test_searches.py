@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 
 from t2t_jax import beam_search, length_penalty, power_penalty, sample
-from t2t_jax.decoding import brackets
-from t2t_jax.decoding.beam import _best_extensions
+from t2t_jax.decoding.beam import BeamSearch
+from t2t_jax.decoding.search import Decoder
+from t2t_jax.decoding.staged_beam import best_extensions_by_block
+from t2t_jax.parsing.constraint import Kind, OnlyTrees
 
 EOS = 0
 
@@ -96,10 +98,13 @@ def test_beam_size_one_is_greedy_and_a_hypothesis_that_never_ends_is_returned():
     assert 0 < cut_off < 16
 
 
-def test_dropping_finished_rows_changes_nothing():
-    tables, limits = toy(16, 6), [0, 9, 3, 12, 1, 7, 12, 5] * 2
-    plain, shrunk = (search(tables, limits, 3, nbest=2, shrink_to=sizes) for sizes in ((), (8, 2)))
-    jax.tree.map(np.testing.assert_array_equal, plain, shrunk)
+@pytest.mark.parametrize("sizes", [(), (8, 2)])
+def test_the_tuned_search_equals_the_plain_one(sizes):
+    tables, limits = toy(16, 70), [0, 9, 3, 12, 1, 7, 12, 5] * 2
+    tables = tables + 3 * (np.arange(70) == EOS).astype(np.float32)
+    plain = BeamSearch(step, max_length=12, eos_id=EOS, beam_size=3, nbest=2, reorder=reorder)
+    expected = jax.jit(plain.run)((tables, np.zeros((16, 3), np.int32)), np.int32(limits))
+    jax.tree.map(np.testing.assert_array_equal, search(tables, limits, 3, nbest=2, shrink_to=sizes), expected)
 
 
 @pytest.mark.parametrize("sizes", [(), (8, 3)])
@@ -122,7 +127,7 @@ def test_the_best_extensions_are_those_of_a_full_sort(vocab_size):
     rng = np.random.default_rng(0)
     logits, offsets = (rng.normal(size=(3, 4, vocab_size)).astype(np.float32), np.float32(rng.normal(size=(3, 4))))
     logits[0, 1, -3:] += 9
-    values, parents, tokens = _best_extensions(logits, offsets, 8)
+    values, parents, tokens = best_extensions_by_block(logits, offsets, 8)
     flat = (logits + offsets[..., None]).reshape(3, -1)
     np.testing.assert_array_equal(parents * vocab_size + tokens, np.argsort(-flat)[:, :8])
     np.testing.assert_allclose(values, -np.sort(-flat)[:, :8], rtol=1e-6)
@@ -174,11 +179,11 @@ def test_sampling_is_seeded():
 
 
 def test_constrained_search_gives_balanced_trees_over_the_right_number_of_words():
-    kinds = [brackets.END, brackets.SINK, brackets.OPEN, brackets.CLOSE, brackets.WORD, brackets.OTHER]
+    kinds = Kind.END, Kind.SINK, Kind.OPEN, Kind.CLOSE, Kind.WORD, Kind.OTHER
     words, tables = np.int32([[1] * 40, [3] * 40, [6] * 40]), toy(3, 6) / 4
-    state = brackets.TreeState((tables, words * 0), words, words * 0)
+    trees = OnlyTrees(kinds).apply(Decoder(step, (tables, words * 0), reorder), words)
     options = {"max_length": 200, "eos_id": EOS, "num_samples": 40, "banned_ids": (1,)}
-    found = sample(brackets.only_trees(step, kinds), state, np.full(3, 200), jax.random.key(0), **options)
+    found = sample(trees.step, trees.state, np.full(3, 200), jax.random.key(0), **options)
     for row in range(3):
         for *symbols, end in texts(found, row):
             depths = np.cumsum([{2: 1, 3: -1, 4: 0}[symbol] for symbol in symbols])

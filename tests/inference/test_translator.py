@@ -8,7 +8,7 @@ import pytest
 import t2t_jax
 from t2t_jax import InputError, Sampling, Translator
 from t2t_jax.data.demo import demo_pairs
-from t2t_jax.inference import batching
+from t2t_jax.inference import batching, programs
 from t2t_jax.text.split import split_line
 from tests.support import SMALL, small_model, write_corpus
 
@@ -79,7 +79,7 @@ def test_scoring_the_nbest_ids_gives_the_searchs_own_log_probabilities(translato
 
 
 def test_lengths_1_to_100_take_at_most_five_compilations_and_none_on_a_second_pass(untrained):
-    lines, count = ["the " * n for n in range(1, 101)], batching.compiled_search._cache_size
+    lines, count = ["the " * n for n in range(1, 101)], programs.compiled_search._cache_size
     before, first = count(), untrained.translate(lines, beam_size=1)
     after = count()
     assert 0 < after - before <= 5

@@ -8,7 +8,7 @@ import numpy as np
 
 import t2t_jax
 from t2t_jax import parallel
-from t2t_jax.inference import batching
+from t2t_jax.inference import programs
 from t2t_jax.model.transformer import param_shapes
 from t2t_jax.tools.plan.compile import settle_for_target
 from t2t_jax.tools.plan.targets import GpuMachine, TpuSlice
@@ -20,9 +20,11 @@ model = t2t_jax.Transformer(config.model, config.vocab.size)
 shapes, rows = param_shapes(model), jax.NamedSharding(mesh, parallel.ROWS)
 params = parallel.with_shardings(shapes, parallel.state_shardings(shapes, mesh, False))
 ids, numbers = (jax.ShapeDtypeStruct(shape, np.int32, sharding=rows) for shape in ((64, 16), (64,)))
-tokens, search = t2t_jax.Tokens(ids, ids, ids), batching.Search(model, config.decode, eos_id=0)
-programs = {
-    "search": batching.compiled_search.trace(search, mesh, params, tokens, numbers, None),
-    "score": batching.compiled_score.trace(model, mesh, params, tokens, tokens),
+tokens, search = t2t_jax.Tokens(ids, ids, ids), programs.Search(model, config.decode, eos_id=0)
+traced_programs = {
+    "search": programs.compiled_search.trace(
+        search, mesh, params, programs.Rows(tokens, numbers, numbers, numbers, None)
+    ),
+    "score": programs.compiled_score.trace(model, (), mesh, params, tokens, tokens),
 }
-print(json.dumps({name: traced.lower().compile().as_text() for name, traced in programs.items()}))
+print(json.dumps({name: traced.lower().compile().as_text() for name, traced in traced_programs.items()}))

@@ -11,7 +11,8 @@ from t2t_jax import parallel
 from t2t_jax.batch import Batch, pad
 from t2t_jax.config import Config
 from t2t_jax.data.synthetic import random_batch
-from t2t_jax.inference.batching import Search, search_ids
+from t2t_jax.inference.batching import Request, search_ids
+from t2t_jax.inference.programs import Search
 from t2t_jax.model.transformer import Params, Transformer, init_params
 from t2t_jax.training.objective import plain_objective
 from t2t_jax.training.sharded_step import build_training
@@ -84,7 +85,7 @@ class Comparison:
         sources = [rng.integers(1, config.vocab.size, rng.integers(3, 14)).tolist() for _ in range(max(4, mesh.size))]
         search = Search(Transformer(config.model, config.vocab.size), config.decode, eos_id=0)
         params = jax.device_put(self.params, parallel.replicated(mesh))
-        found = search_ids(search, params, mesh, sources)
+        found = search_ids(search, params, mesh, [Request(ids) for ids in sources])
         targets = pad([best.ids[0, : best.lengths[0]].tolist() for best in found])
         logits = _on_cpu(self.reference.apply, {"params": self.params}, pad(sources), targets)
         token_losses = _on_cpu(optax.softmax_cross_entropy_with_integer_labels, logits, targets.ids)

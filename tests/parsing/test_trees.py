@@ -7,7 +7,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from t2t_jax.errors import InputError
-from t2t_jax.text.trees import MAX_DEPTH, Tree, delinearize, escape, linearize, parse_tree, parse_trees, right_branching
+from t2t_jax.parsing.trees import (
+    MAX_DEPTH,
+    Tree,
+    delinearize,
+    escape,
+    linearize,
+    parse_tree,
+    parse_trees,
+    right_branching,
+)
 
 DOG = "(TOP (S (NP (DT A) (NN dog)) (VP (VBZ runs)) (. .)))"
 

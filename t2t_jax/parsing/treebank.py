@@ -6,8 +6,8 @@ from pathlib import Path
 
 from t2t_jax import files
 from t2t_jax.errors import InputError
+from t2t_jax.parsing.trees import TOP, Tree, parse_trees
 from t2t_jax.text.lines import read_lines
-from t2t_jax.text.trees import TOP, Tree, parse_trees
 
 TRACE = "-NONE-"
 

@@ -6,7 +6,7 @@ import pytest
 
 import t2t_jax
 from t2t_jax.data.prepared import Prepared
-from t2t_jax.text.trees import escape, parse_tree
+from t2t_jax.parsing.trees import escape, parse_tree
 from tests.support import TINY
 
 NOUNS, VERBS = ["dog", "cat", "king", "bird"], ["saw", "heard", "found"]

@@ -9,9 +9,9 @@ from typing import Any, Literal
 
 from t2t_jax import files
 from t2t_jax.errors import InputError
+from t2t_jax.parsing.treebank import TRACE, read_trees
+from t2t_jax.parsing.trees import ANY_TAG, TOP, Tree, parse_tree, parse_trees
 from t2t_jax.text.lines import read_lines
-from t2t_jax.text.treebank import TRACE, read_trees
-from t2t_jax.text.trees import ANY_TAG, TOP, Tree, parse_tree, parse_trees
 
 log = logging.getLogger(__name__)
 
@@ -141,7 +141,18 @@ def evalb(
     encoding: str | None = None,
     gold_tags: bool = False,
 ) -> dict[str, Any]:
-    """`score_trees` for two files, each with one item a line or multi-line trees, or for .mrg folders."""
+    """Scores trees by EVALB's rules.
+
+    Args:
+        gold: The right trees: a file with one item a line or with trees of several lines, or a folder of .mrg files.
+        test: The trees to score, in the same forms.
+        params: EVALB's parameter file. By default the settings are those of COLLINS.prm.
+        encoding: That of files which are not Unicode.
+        gold_tags: Whether to score `test` with the parts of speech of `gold`.
+
+    Returns:
+        `f1`, `precision` and `recall` in per cent, with counts of `sentences`, `errors` and `skipped` ones.
+    """
     settings = read_params(params) if params else COLLINS
     right, found = _read_items(gold, encoding), _read_items(test, encoding)
     counts = f"{gold} has {len(right)} items and {test} has {len(found)}"

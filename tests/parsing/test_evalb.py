@@ -3,8 +3,8 @@ import json
 import pytest
 
 from t2t_jax.errors import InputError
-from t2t_jax.scoring.brackets import Params, SentenceScore, evalb, read_params, score_sentence, score_trees
-from t2t_jax.text.trees import delinearize, parse_tree
+from t2t_jax.parsing.evalb import Params, SentenceScore, evalb, read_params, score_sentence, score_trees
+from t2t_jax.parsing.trees import delinearize, parse_tree
 
 GOLD = "(TOP (S (NP-SBJ (DT A) (NN dog)) (VP (VBZ runs) (PRT (RP off))) (. .)))"
 WORDS = ["A", "dog", "runs", "off", "."]

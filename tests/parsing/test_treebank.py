@@ -3,8 +3,8 @@ import gzip
 import pytest
 
 from t2t_jax.errors import InputError
-from t2t_jax.text.treebank import read_treebank, read_trees
-from t2t_jax.text.trees import delinearize, linearize
+from t2t_jax.parsing.treebank import read_treebank, read_trees
+from t2t_jax.parsing.trees import delinearize, linearize
 
 MRG = """*x*x*x*x*x*x*x*x*x*x*x*x*x*x*
 *x*   Copyright (C) 1990   *x*

@@ -1,0 +1,136 @@
+"""Groups of flags that several commands share."""
+
+import argparse
+from typing import Any, NoReturn
+
+from t2t_jax.text.corpus import FORMATS
+
+STYLES = ("sacrebleu", "paper", "multi30k")
+
+
+class Parser(argparse.ArgumentParser):
+    """Reports a mistake in one line, and never drops a value in silence."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.register("action", None, _StoreOnce)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message} (see --help)\n")
+
+
+class _StoreOnce(argparse.Action):
+    """Refuses a second, different value. argparse's own action would keep only the last."""
+
+    def __call__(self, parser: Any, args: argparse.Namespace, value: Any, flag: str | None = None) -> None:
+        given = vars(args).setdefault("flags_given", {})
+        if given.setdefault(self.dest, value) != value:
+            parser.error(f"{flag} is given twice, as {given[self.dest]} and as {value}")
+        setattr(args, self.dest, value)
+
+
+class _YesOrNo(_StoreOnce):
+    """A flag, and its opposite that starts with --no-."""
+
+    def __call__(self, parser: Any, args: argparse.Namespace, value: Any, flag: str | None = None) -> None:
+        super().__call__(parser, args, not str(flag).startswith("--no-"), flag)
+
+
+class _Corpus(_StoreOnce):
+    """Two aligned files, or one that holds both sides. With a list as its default, it is repeatable."""
+
+    def __call__(self, parser: Any, args: argparse.Namespace, files: Any, flag: str | None = None) -> None:
+        if len(files) > 2:
+            parser.error(f"{flag or 'CORPUS'} takes one file or two, not {len(files)}")
+        if self.default is None:
+            super().__call__(parser, args, files, flag)
+        else:
+            setattr(args, self.dest, [*getattr(args, self.dest), files])
+
+
+def step_range(text: str) -> tuple[int, int]:
+    first, _, last = text.partition(":")
+    if not (first.isdecimal() and last.isdecimal()):
+        raise argparse.ArgumentTypeError(f"expected FIRST:LAST, such as 100:105, not {text!r}")
+    return int(first), int(last)
+
+
+def add_config(parser: Parser, name: str = "config", **options: Any) -> None:
+    options = {"metavar": "CONFIG", "help": "a preset's name or a TOML file"} | options
+    parser.add_argument(name, **options)
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="change a setting; repeatable")
+
+
+def add_model(parser: Parser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a model folder or a work folder")
+
+
+def add_device(parser: Any) -> None:
+    parser.add_argument("--device", choices=("tpu", "gpu", "cpu"), help="fail unless JAX finds this kind")
+
+
+def add_corpus(parser: Parser, name: str, what: str, **options: Any) -> None:
+    text = f"{what}: two aligned files, or one with both sides"
+    parser.add_argument(name, nargs="+", action=_Corpus, metavar="FILE", help=text, **options)
+
+
+def add_encoding(parser: Parser) -> None:
+    parser.add_argument("--encoding", help="of files that are not Unicode, such as cp1252")
+
+
+def add_reading(parser: Parser) -> None:
+    parser.add_argument("--langs", metavar="SRC-TGT", help="source and target language, such as en-de")
+    add_encoding(parser)
+    parser.add_argument("--corpus-format", choices=FORMATS, help="if it cannot be detected")
+    parser.add_argument("--columns", metavar="A,B", help="source and target column, by name or by number from 1")
+    parser.add_argument("--header", "--no-header", action=_YesOrNo, nargs=0, help="whether a table has a header row")
+
+
+def add_data(parser: Parser) -> None:
+    parser.add_argument("--workdir", required=True, metavar="DIR", help="a local or gs:// folder for all output")
+    add_corpus(parser, "--train", "training pairs (repeatable)", default=[])
+    add_corpus(parser, "--valid", "validation pairs")
+    add_corpus(parser, "--test", "test pairs")
+    parser.add_argument("--data-dir", metavar="DIR", help="where datasets are looked for, and downloaded to")
+    add_reading(parser)
+
+
+def add_search(parser: Parser) -> None:
+    parser.add_argument("--beam-size", type=int, metavar="N", help="1 is greedy (default: the model's setting)")
+    parser.add_argument("--alpha", type=float, metavar="A", help="the length penalty's exponent")
+    parser.add_argument("--length-penalty", choices=("paper", "power"), help="((5 + L) / 6)^A, or L^A")
+
+
+def add_one_side(parser: Parser) -> None:
+    parser.add_argument("--corpus-format", choices=("text", "sgml"), help="if it cannot be detected")
+    add_encoding(parser)
+
+
+def add_streams(parser: Parser) -> None:
+    parser.add_argument("--input", default="-", metavar="FILE", help="default: standard input")
+    parser.add_argument("--output", default="-", metavar="FILE", help="default: standard output")
+    add_one_side(parser)
+
+
+def add_scoring(parser: Parser) -> None:
+    parser.add_argument("--style", choices=STYLES, help="a tokenised BLEU, to compare with published scores")
+    parser.add_argument("--confidence", action="store_true", help="add a bootstrap 95%% interval")
+    parser.add_argument("--tokenize", metavar="NAME", help="sacreBLEU's tokeniser, such as 13a, zh or char")
+
+
+def add_json(parser: Parser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the figures as JSON")
+
+
+def add_hosts(parser: Parser) -> None:
+    group = parser.add_argument_group("devices and hosts (Cloud TPU pods and Slurm are detected)")
+    add_device(group)
+    group.add_argument("--coordinator", metavar="HOST:PORT", help="the address of process 0")
+    group.add_argument("--coordinator-port", type=int, metavar="PORT", help="its port, on a TPU pod or under Slurm")
+    group.add_argument("--num-processes", type=int, metavar="N", help="how many take part")
+    group.add_argument("--process-id", type=int, metavar="I", help="this one's number, from 0")
+    group.add_argument("--startup-timeout", type=int, default=600, metavar="S", help="seconds to wait for the others")
+
+
+def add_init_from(parser: Parser) -> None:
+    parser.add_argument("--init-from", metavar="MODEL", help="start from this model's weights and vocabulary")

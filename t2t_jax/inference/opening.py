@@ -1,0 +1,44 @@
+"""The ways to get a `Translator` from files."""
+
+from t2t_jax import files
+from t2t_jax.convert.from_marian import read_marian
+from t2t_jax.inference.translator import Translator
+from t2t_jax.storage.loading import load_average, load_model
+from t2t_jax.storage.work_folder import WorkFolder
+
+
+def load(folder: files.PathLike) -> Translator:
+    """Opens a trained model.
+
+    Args:
+        folder: A model folder, or a work folder, which means its finished model or else its latest checkpoint.
+
+    Returns:
+        The model, ready to translate.
+    """
+    return Translator(*load_model(files.path(folder)))
+
+
+def average(workdir: files.PathLike, last: int = 5) -> Translator:
+    """Averages a run's checkpoints, as the paper does (section 6.1).
+
+    Args:
+        workdir: A work folder.
+        last: How many of its last checkpoints to take. If it has fewer, all are taken.
+
+    Returns:
+        The model whose weights are their mean.
+    """
+    return Translator(*load_average(WorkFolder(workdir), last))
+
+
+def import_marian(source: files.PathLike) -> Translator:
+    """Reads a Marian model in transformers' format, which is how OPUS-MT is published.
+
+    Args:
+        source: A folder, or a Hugging Face name such as "Helsinki-NLP/opus-mt-en-de".
+
+    Returns:
+        The model. `save` writes it as a model folder.
+    """
+    return Translator(*read_marian(source))

@@ -1,0 +1,85 @@
+"""Translation as a `Task`."""
+
+import functools
+import itertools
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from t2t_jax.config import Config, DataConfig, VocabConfig
+from t2t_jax.data import multi30k, tfds
+from t2t_jax.data.demo import demo_pairs
+from t2t_jax.data.sources import Example, reference_streams
+from t2t_jax.data.vocab import Vocabulary, train_vocabulary
+from t2t_jax.errors import InputError
+from t2t_jax.scoring.bleu import score_translations
+from t2t_jax.text.corpus import OnSkip, ReadOptions, read_corpus
+from t2t_jax.text.languages import language_code
+
+if TYPE_CHECKING:
+    from t2t_jax.inference.translator import Translator
+
+log = logging.getLogger(__name__)
+
+
+class TranslationTask:
+    def read_examples(
+        self, corpus: Sequence[str], config: DataConfig, on_skip: OnSkip | None = None
+    ) -> Iterator[Example]:
+        """The pairs of two aligned files, or of one with both sides."""
+        options = ReadOptions(config.languages, config.encoding, config.format, config.columns, config.header)
+        for pair in read_corpus(corpus, options, on_skip):
+            yield Example(pair.source, pair.target, pair.target, pair.line, pair.other_references)
+
+    def open_dataset(self, config: DataConfig, data_dir: Path) -> Callable[[str, OnSkip], Iterable[Example]]:
+        name = str(config.dataset)
+        if config.languages is None:
+            raise InputError(f"the dataset {name} needs --langs, such as en-de")
+        source, target = map(language_code, config.languages)
+        if name == "demo":
+            if {source, target} != {"en", "de"}:
+                raise InputError(f"the demo has the languages en and de, not {config.langs}")
+            log.info("the demo's toy grammar shows the pipeline at work, not translation quality")
+            if source == "en":
+                return lambda split, _: _numbered(demo_pairs(split))
+            return lambda split, _: _numbered((german, english) for english, german in demo_pairs(split))
+        if name == "multi30k":
+            corpora = multi30k.fetch(data_dir, (source, target))
+            return lambda split, on_skip: self.read_examples(corpora[split], DataConfig(), on_skip)
+        folder = tfds.locate(name, data_dir)
+        keys = config.languages  # as written, since each TFDS set has its own spelling
+        return lambda split, _: _numbered(tfds.read_split(folder, split, keys))
+
+    def files_in(self, folder: Path) -> list[Path]:
+        return []
+
+    def check_vocabulary(self, unit: str) -> None:
+        if unit == "word":
+            raise InputError("a vocabulary of words (vocab.unit) can only parse, since it cannot write words")
+
+    def learn_vocabulary(self, sources: list[str], targets: list[str], config: VocabConfig) -> Vocabulary:
+        return train_vocabulary(list(itertools.chain.from_iterable(zip(sources, targets, strict=True))), config.size)
+
+    def constraint(self, vocabulary: Vocabulary) -> None:
+        return None
+
+    def predict(self, translator: "Translator", sources: Sequence[str], **options: Any) -> list[str]:
+        return translator.translate(sources, **options)
+
+    def grade(
+        self, config: Config, outputs: Sequence[str], examples: Sequence[Example], **options: Any
+    ) -> dict[str, Any]:
+        """BLEU and chrF. A paper preset adds the paper's style of BLEU under "paper", unless a style is asked for."""
+        style = options.pop("style", None)
+        lang = config.data.languages[1] if config.data.languages else None
+        score = functools.partial(score_translations, outputs, *reference_streams(examples), lang=lang, **options)
+        scores = score(style=style or "sacrebleu")
+        if config.decode.paper_bleu and lang and not style:
+            paper = score(style="paper")
+            scores["paper"] = {key: paper[key] for key in ("bleu", "signature", "bleu_interval") if key in paper}
+        return scores
+
+
+def _numbered(pairs: Iterable[Sequence[str]]) -> Iterator[Example]:
+    return (Example(source, target, target, line) for line, (source, target) in enumerate(pairs, 1))
