@@ -33,7 +33,7 @@ def _setting(work: str, args: Namespace) -> tuple[Config, TokenStore, int]:
         write_store(
             folder, config.vocab.size, [[[rng.integers(2, config.vocab.size, n) for n in side] for side in lengths]]
         )
-        return config, TokenStore(folder, config.vocab.size), steps
+        return config, TokenStore.open(folder, config.vocab.size), steps
     prepare(config.replace({"vocab.size": 8000}), folder, data_dir=args.data_dir)
     return config, Prepared(folder / "data").open_store(), steps
 

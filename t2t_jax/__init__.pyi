@@ -29,9 +29,10 @@ from .model.attention import Memory as Memory
 from .model.attention import MultiHeadAttention as MultiHeadAttention
 from .model.attention import scaled_dot_product_attention as scaled_dot_product_attention
 from .model.cache import Cache as Cache
+from .model.feed_forward import FeedForward as FeedForward
 from .model.layers import DecoderLayer as DecoderLayer
 from .model.layers import EncoderLayer as EncoderLayer
-from .model.layers import FeedForward as FeedForward
+from .model.parts import Parts as Parts
 from .model.positions import sinusoidal_positions as sinusoidal_positions
 from .model.transformer import Transformer as Transformer
 from .model.transformer import init_params as init_params
@@ -42,10 +43,13 @@ from .scoring.bleu import score_translations as score_translations
 from .tools.attention import AttentionMaps as AttentionMaps
 from .tools.attention import attention_maps as attention_maps
 from .tools.check import check as check
+from .tools.check_variant import check_variant as check_variant
 from .tools.info import info as info
 from .tools.plan import plan as plan
 from .tools.report import report as report
 from .tools.sweep import sweep_table3 as sweep_table3
+from .training.batches import Batches as Batches
+from .training.batches import batches as batches
 from .training.loss import LossSums as LossSums
 from .training.loss import cross_entropy as cross_entropy
 from .training.optimizer import make_optimizer as make_optimizer

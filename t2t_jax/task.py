@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 class Task(Protocol):
     """Translation and parsing each fill this, and the rest of the package treats them alike."""
 
+    validation_scores: tuple[str, ...]  # those of `grade`'s scores that a run logs and can select by
+
     def read_examples(
         self, corpus: Sequence[str], config: "DataConfig", on_skip: "OnSkip | None" = None
     ) -> Iterator["Example"]:
@@ -30,8 +32,10 @@ class Task(Protocol):
     def check_vocabulary(self, unit: str) -> None:
         """Refuses a `vocab.unit` that cannot serve."""
 
-    def learn_vocabulary(self, sources: list[str], targets: list[str], config: "VocabConfig") -> "Vocabulary":
-        """The vocabulary for this sample of the training pairs."""
+    def learn_vocabulary(
+        self, sources: list[str], targets: list[str], config: "VocabConfig", tags: Sequence[str]
+    ) -> "Vocabulary":
+        """The vocabulary for this sample of the training pairs, in which each of `tags` is one token."""
 
     def constraint(self, vocabulary: "Vocabulary") -> "Constraint | None":
         """The rules that a search's output must obey, if there are any."""

@@ -62,7 +62,7 @@ def add_config(parser: Parser, name: str = "config", **options: Any) -> None:
 
 
 def add_model(parser: Parser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a model folder or a work folder")
+    parser.add_argument("model", metavar="MODEL", help="a model folder, a work folder, or DIR/checkpoints/STEP")
 
 
 def add_device(parser: Any) -> None:
@@ -89,8 +89,8 @@ def add_reading(parser: Parser) -> None:
 def add_data(parser: Parser) -> None:
     parser.add_argument("--workdir", required=True, metavar="DIR", help="a local or gs:// folder for all output")
     add_corpus(parser, "--train", "training pairs (repeatable)", default=[])
-    add_corpus(parser, "--valid", "validation pairs")
-    add_corpus(parser, "--test", "test pairs")
+    add_corpus(parser, "--valid", "validation pairs (repeatable; the first selects)", default=[])
+    add_corpus(parser, "--test", "test pairs (repeatable)", default=[])
     parser.add_argument("--data-dir", metavar="DIR", help="where datasets are looked for, and downloaded to")
     add_reading(parser)
 
@@ -134,3 +134,7 @@ def add_hosts(parser: Parser) -> None:
 
 def add_init_from(parser: Parser) -> None:
     parser.add_argument("--init-from", metavar="MODEL", help="start from this model's weights and vocabulary")
+
+
+def add_target(parser: Parser) -> None:
+    parser.add_argument("--to", metavar="LANG", help="the target language of a multilingual model")

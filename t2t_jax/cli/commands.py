@@ -25,18 +25,28 @@ def _given(args: Namespace, *names: str) -> dict[str, Any]:
 
 
 def _with_data_flags(config: "Config", args: Namespace) -> "Config":
-    flags = _given(args, "train", "valid", "test", "langs", "encoding", "header")
+    flags = _given(args, "langs", "encoding", "header")
     flags |= {"format": args.corpus_format} if args.corpus_format else {}
     flags |= {"columns": [name.strip() for name in args.columns.split(",")]} if args.columns else {}
     return config.replace({f"data.{key}": value for key, value in flags.items()})
 
 
 def _run_config(args: Namespace) -> "Config":
-    return _with_data_flags(t2t_jax.load_config(args.config, args.set), args)
+    config = _with_data_flags(t2t_jax.load_config(args.config, args.set), args)
+    corpora: dict[str, Any] = {"data.train": args.train} if args.train else {}
+    for split in ("valid", "test"):
+        if given := getattr(args, split):
+            first, *others = given
+            from_config = [table.model_dump() for table in getattr(config.data, f"{split}_sets")]
+            corpora |= {
+                f"data.{split}": first,
+                f"data.{split}_sets": [{"files": each} for each in others] + from_config,
+            }
+    return config.replace(corpora)
 
 
 def _search_options(args: Namespace) -> dict[str, Any]:
-    return _given(args, "beam_size", "alpha", "length_penalty")
+    return _given(args, "beam_size", "alpha", "length_penalty", "to")
 
 
 def _connect(args: Namespace) -> bool:
@@ -64,7 +74,10 @@ def run_train(args: Namespace) -> None:
         folder, lines = files.path(args.workdir), []
         if results["test"]:
             lines = [f"< {each.src}\n> {each.hyp}" for each in WorkFolder(folder).test_outputs()[:5]]
-            lines.append(describe_scores(results["test"]))
+        for name, scores in results["test_sets"].items():
+            lines += (
+                [f"{name}:", describe_scores(scores)] if len(results["test_sets"]) > 1 else [describe_scores(scores)]
+            )
         return "\n".join([*lines, f"the model is in {folder / 'model'}"])
 
     prints = _connect(args)
@@ -124,7 +137,13 @@ def _load_for_corpus(args: Namespace) -> "t2t_jax.Translator":
     translator = _load(args)
     trained, translator.config = translator.config.data, _with_data_flags(translator.config, args)
     asked = translator.config.data
-    if trained.languages and asked.languages and not same_direction(trained.languages, asked.languages):
+    is_bilingual = not translator.vocabulary.needs_target_tag
+    if (
+        is_bilingual
+        and trained.languages
+        and asked.languages
+        and not same_direction(trained.languages, asked.languages)
+    ):
         log.warning("--langs is %s, but the model translates %s", asked.langs, trained.langs)
     return translator
 
@@ -135,7 +154,7 @@ def run_evaluate(args: Namespace) -> None:
 
 
 def run_score(args: Namespace) -> None:
-    scores = t2t_jax.score_corpus(_load_for_corpus(args), args.corpus)
+    scores = t2t_jax.score_corpus(_load_for_corpus(args), args.corpus, to=args.to)
     print_figures(args, {"log_probs": scores}, lambda _: "\n".join(f"{score:.6f}" for score in scores))
 
 

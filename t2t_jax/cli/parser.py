@@ -20,6 +20,7 @@ from t2t_jax.cli.arguments import (
     add_scoring,
     add_search,
     add_streams,
+    add_target,
     step_range,
 )
 
@@ -67,7 +68,7 @@ def make_parser() -> Parser:
         "translate",
         "write one line for each line read",
         "runs/demo --input text.en --output text.de",
-        (add_model, add_streams, add_search, add_device),
+        (add_model, add_streams, add_search, add_device, add_target),
     )
     parser.add_argument("--nbest", type=int, default=1, metavar="N", help="N hypotheses a line, as JSON Lines")
     parser.add_argument("--jsonl", action="store_true", help="write JSON Lines, with scores")
@@ -83,7 +84,7 @@ def make_parser() -> Parser:
         "evaluate",
         "translate a test set and score it",
         "runs/mine --test test.en test.de",
-        (add_model, add_reading, add_search, add_scoring, add_device, add_json),
+        (add_model, add_reading, add_search, add_scoring, add_device, add_json, add_target),
     )
     add_corpus(parser, "--test", "the test pairs", required=True)
 
@@ -91,7 +92,7 @@ def make_parser() -> Parser:
         "score",
         "print each given pair's log-probability",
         "runs/mine test.en test.de",
-        (add_model, add_reading, add_device, add_json),
+        (add_model, add_reading, add_device, add_json, add_target),
     )
     add_corpus(parser, "corpus", "the pairs")
 

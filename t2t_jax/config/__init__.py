@@ -4,6 +4,7 @@ from t2t_jax.config.loading import load_config, parse_overrides, presets, restor
 from t2t_jax.config.roles import Role
 from t2t_jax.config.schema import (
     Config,
+    CorpusConfig,
     DataConfig,
     DecodeConfig,
     ModelConfig,
@@ -17,6 +18,7 @@ from t2t_jax.config.schema import (
 
 __all__ = [
     "Config",
+    "CorpusConfig",
     "DataConfig",
     "DecodeConfig",
     "ModelConfig",

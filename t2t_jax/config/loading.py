@@ -52,7 +52,7 @@ def restore_config(stored: Any, file: Path) -> Config:
 def parse_overrides(overrides: Iterable[str]) -> dict[str, Any]:
     """Values are TOML; one that is not is text, and `none` clears a key."""
     settings = {}
-    for override in overrides:
+    for override in [overrides] if isinstance(overrides, str) else overrides:
         key, equals, text = (part.strip() for part in override.partition("="))
         if not equals:
             raise InputError(f"--set {override}: expected KEY=VALUE, such as train.steps=1000")

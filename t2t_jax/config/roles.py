@@ -7,7 +7,7 @@ class Role(enum.Enum):
     """Each field of the schema is annotated with exactly one."""
 
     SHAPE = "what the weights mean"
-    OPTIMIZER = "what the optimizer's state means"
+    OPTIMIZER = "what the optimizer's state means, and what it minimises"
     TOKENS = "how the training text becomes ids"
     TASK = "what the model is for"
     CORPUS = "which text is used"

@@ -26,10 +26,19 @@ NonNegative = Annotated[float, Field(ge=0, strict=True)]
 RowLength = Annotated[int, Field(ge=4, le=4096, strict=True)]
 LanguagePair = Annotated[str, pydantic.AfterValidator(_checked_pair)]
 Corpus = Annotated[tuple[str, ...], Field(min_length=1, max_length=2)]
+Names = Annotated[
+    tuple[str, ...], pydantic.BeforeValidator(lambda names: names.split(",") if isinstance(names, str) else names)
+]
 
 
 class _Section(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    @pydantic.field_validator("*", mode="before")
+    @classmethod
+    def _from_numpy(cls, value: Any) -> Any:
+        """A NumPy or JAX scalar counts as the Python number that it holds."""
+        return value.item() if getattr(value, "shape", None) == () else value
 
 
 class ModelConfig(_Section):
@@ -53,6 +62,7 @@ class ModelConfig(_Section):
     attention_bias: Annotated[bool, Role.SHAPE] = False
     logits_bias: Annotated[bool, Role.SHAPE] = False
     start_id: Annotated[Index | None, Role.SHAPE] = None
+    custom: Annotated[str | None, Role.SHAPE] = None
     dtype: Annotated[Literal["auto", "float32", "bfloat16"], Role.RUNTIME] = "auto"
     attention_kernel: Annotated[Literal["auto", "plain", "cudnn"], Role.RUNTIME] = "auto"
     remat: Annotated[bool, Role.RUNTIME] = False
@@ -92,6 +102,21 @@ class VocabConfig(_Section):
     unit: Annotated[Literal["piece", "word"], Role.TOKENS] = "piece"
 
 
+class EvalSetConfig(_Section):
+    """One table of `[[data.valid_sets]]` or `[[data.test_sets]]`."""
+
+    files: Annotated[Corpus, pydantic.BeforeValidator(lambda files: [files] if isinstance(files, str) else files)]
+    name: Annotated[str, Field(pattern=r"^[\w-]{1,60}$")] | None = None
+    langs: LanguagePair | None = None
+
+
+class CorpusConfig(EvalSetConfig):
+    """One table of `[[data.corpora]]`."""
+
+    weight: Annotated[float, Field(ge=1e-9, le=1e9, strict=True)] | None = None
+    tag: Annotated[str, Field(pattern=r"^\S*\w\S*$", max_length=40)] | None = None
+
+
 class DataConfig(_Section):
     """The `[data]` section: where the text comes from, and which training pairs are kept."""
 
@@ -101,12 +126,19 @@ class DataConfig(_Section):
     train: Annotated[tuple[Corpus, ...], Role.FILES] = ()
     valid: Annotated[Corpus | None, Role.FILES] = None
     test: Annotated[Corpus | None, Role.FILES] = None
+    corpora: Annotated[tuple[CorpusConfig, ...], Role.FILES] = ()
+    valid_sets: Annotated[tuple[EvalSetConfig, ...], Role.FILES] = ()
+    test_sets: Annotated[tuple[EvalSetConfig, ...], Role.FILES] = ()
     add_train: Annotated[bool, Role.CORPUS] = False
     holdout: Annotated[Index, Role.CORPUS] = 1000
     tags: Annotated[bool, Role.TASK] = False
     max_length: Annotated[RowLength, Role.TOKENS] = 256
     max_target_length: Annotated[RowLength | None, Role.TOKENS] = None
     max_ratio: Annotated[Annotated[float, Field(ge=1, strict=True)] | None, Role.TOKENS] = None
+    drop_repeats: Annotated[bool, Role.CORPUS] = False
+    drop_copies: Annotated[bool, Role.CORPUS] = False
+    drop_leaks: Annotated[bool, Role.CORPUS] = False
+    drop_wrong_language: Annotated[bool, Role.CORPUS] = False
     encoding: Annotated[str | None, Role.FILES] = None
     format: Annotated[Literal["text", "sgml", "tsv", "csv", "jsonl", "tmx"] | None, Role.FILES] = None
     columns: Annotated[tuple[str, str] | None, Role.FILES] = None
@@ -130,7 +162,8 @@ class TrainConfig(_Section):
     micro_batch_tokens: Annotated[Count | None, Role.RUNTIME] = None
     seed: Annotated[Index, Role.SEED] = 0
     label_smoothing: Annotated[Fraction, Role.RECIPE] = 0.1
-    optimizer: Annotated[Literal["adam", "muon"], Role.OPTIMIZER] = "adam"
+    optimizer: Annotated[Literal["adam", "muon", "custom"], Role.OPTIMIZER] = "adam"
+    objective: Annotated[Literal["cross_entropy", "custom"], Role.OPTIMIZER] = "cross_entropy"
     schedule: Annotated[Literal["inverse_sqrt", "linear"], Role.RECIPE] = "inverse_sqrt"
     learning_rate: Annotated[Positive | None, Role.RECIPE] = None
     warmup_steps: Annotated[Count, Role.RECIPE] = 4000
@@ -138,6 +171,8 @@ class TrainConfig(_Section):
     adam_b2: Annotated[Fraction, Role.RECIPE] = 0.98
     adam_epsilon: Annotated[Positive, Role.RECIPE] = 1e-9
     weight_decay: Annotated[NonNegative, Role.RECIPE] = 0.0
+    max_grad_norm: Annotated[Positive | None, Role.RECIPE] = None
+    freeze: Annotated[Names, Role.RECIPE] = ()
     shard_optimizer: Annotated[bool, Role.RUNTIME] = False
     max_skipped: Annotated[Count, Role.RUNTIME] = 20
     log_every: Annotated[Count, Role.RUNTIME] = 100
@@ -145,9 +180,13 @@ class TrainConfig(_Section):
     checkpoint_every: Annotated[Count, Role.RUNTIME] = 1500
     keep_checkpoints: Annotated[Count, Role.RUNTIME] = 5
     average_last: Annotated[Count, Role.DURATION] = 5
+    select: Annotated[Literal["last", "valid_loss", "valid_bleu", "valid_chrf", "valid_f1"], Role.DURATION] = "last"
+    patience: Annotated[Count | None, Role.DURATION] = None
 
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:
+        if self.patience and self.select == "last":
+            raise ValueError("patience needs a figure to watch; set select, such as to 'valid_loss'")
         if self.average_last > self.keep_checkpoints:
             raise ValueError(
                 f"average_last is {self.average_last}, but keep_checkpoints keeps only {self.keep_checkpoints}"
@@ -252,6 +291,8 @@ def from_flat(settings: Mapping[str, Any], preset_keys: Iterable[str] = ()) -> C
         problem = error.errors()[0]
         key = ".".join(map(str, problem["loc"][:2]))
         where = f"{key} = {settings[key]!r}" if key in settings else key
+        if len(problem["loc"]) > 3 and isinstance(table := problem["loc"][2], int):
+            where = f"{key}, table {table + 1}, {problem['loc'][3]}"
         raise InputError(f"{where}: {problem['msg'].removeprefix('Value error, ')}") from error
     config._preset_keys = frozenset(preset_keys)
     return config

@@ -1,6 +1,7 @@
 """Reads Marian models in transformers' format, which is how OPUS-MT is published."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from t2t_jax.model.transformer import Params, Transformer
 from t2t_jax.storage.model_folder import Trained, check_params
 from t2t_jax.text.languages import join_pair
 
+log = logging.getLogger(__name__)
 Tensors = dict[str, np.ndarray]
 # The one value that we support for each of these keys of `config.json`.
 SUPPORTED = {
@@ -95,12 +97,19 @@ def _convert(tensors: Tensors, config: ModelConfig, folder: Path) -> Params:
 
 
 def _take_table(tensors: Tensors, folder: Path) -> np.ndarray:
-    """The one embedding matrix, which a file may hold under several names."""
+    """The one embedding matrix, which a file may hold under several names.
+
+    The config has said that the output projection is tied to it. Some OPUS-MT files hold another all the same,
+    which was never trained, and which tying overwrites.
+    """
     projection = tensors.pop(OUTPUT_PROJECTION, None)
     tables = [tensors.pop(name) for name in EMBEDDINGS if name in tensors]
-    tables += [] if projection is None else [projection]
+    if not tables and projection is not None:
+        return projection
     if not tables or not all(np.array_equal(table, tables[0]) for table in tables):
-        raise InputError(f"{folder}: needs one matrix for both embeddings and lm_head (tie_word_embeddings)")
+        raise InputError(f"{folder}: needs one matrix for both embeddings (share_encoder_decoder_embeddings)")
+    if projection is not None and not np.array_equal(projection, tables[0]):
+        log.warning("%s: %s is left out, because the config ties it to the embeddings", folder, OUTPUT_PROJECTION)
     return tables[0]
 
 

@@ -10,6 +10,8 @@ import safetensors.numpy
 from t2t_jax import files
 from t2t_jax.convert import marian_layout as marian
 from t2t_jax.convert.exporting import MAX_POSITIONS, NEVER, Weights, require_expressible, write_sentencepiece
+from t2t_jax.data.tags import target_languages, target_tag
+from t2t_jax.data.vocab import SPACE
 from t2t_jax.storage.model_folder import Trained
 
 log = logging.getLogger(__name__)
@@ -29,9 +31,10 @@ def write(trained: Trained, folder: Path) -> None:
     epsilon = trained.config.model.norm_epsilon
     if epsilon != marian.EPSILON:
         log.warning(f"model.norm_epsilon is {epsilon} and Marian's {marian.EPSILON}, so outputs differ slightly")
-    # Marian's decoder starts from the row of <pad>, which comes last unless the vocabulary has one.
-    pieces = list(trained.vocabulary.pieces)
-    if "<pad>" not in pieces:
+    # Marian's tokenizer looks a leading tag such as >>de<< up as it is, without SentencePiece's space.
+    tags = {SPACE + target_tag(each): target_tag(each) for each in target_languages(trained.vocabulary.tags)}
+    pieces = [tags.get(piece, piece) for piece in trained.vocabulary.pieces]
+    if "<pad>" not in pieces:  # Marian's decoder starts from its row
         pieces.append("<pad>")
     files.write(folder / marian.SAFETENSORS, safetensors.numpy.save(_tensors(trained, pieces), {"format": "pt"}))
     write_sentencepiece(trained, folder)

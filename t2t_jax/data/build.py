@@ -4,7 +4,7 @@ import concurrent.futures
 import itertools
 import logging
 import math
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,28 +13,23 @@ import numpy as np
 from t2t_jax import files
 from t2t_jax.config import Config, DataConfig
 from t2t_jax.data import sources, store
-from t2t_jax.data.prepared import write_examples
+from t2t_jax.data.filters import Cleaner
+from t2t_jax.data.prepared import EvalSet, write_examples
 from t2t_jax.data.shuffle import shuffled
 from t2t_jax.data.sources import Example, Part
+from t2t_jax.data.spool import Spool, SpooledPair
 from t2t_jax.data.summary import Summary, Tokenized
+from t2t_jax.data.tagging import Tagging
 from t2t_jax.data.vocab import Side, Vocabulary
 from t2t_jax.errors import InputError
 from t2t_jax.progress import progress_bar
 from t2t_jax.task import Task
 from t2t_jax.text.clean import clean
-from t2t_jax.text.pairs import OnSkip
 
 log = logging.getLogger(__name__)
 CHUNK = 20_000
-
-
-class SpooledPair(NamedTuple):
-    """A clean training pair, as a line of the spool holds it."""
-
-    place: str  # such as "train.en:17"
-    source: str
-    target: str
-    reference: str  # empty if it is the target
+# A language pair's share of the vocabulary's text goes with its size to this power (Conneau et al., 2020).
+FAIRNESS_EXPONENT = 0.3
 
 
 class Chunk(NamedTuple):
@@ -44,124 +39,173 @@ class Chunk(NamedTuple):
     source: Tokenized
     target: Tokenized
 
+    def select(self, indices: Sequence[int]) -> "Chunk":
+        return Chunk(
+            [self.places[index] for index in indices], self.source.select(indices), self.target.select(indices)
+        )
+
+
+class _Evaluated(NamedTuple):
+    """A validation or test set in the making. Its examples have no tags yet."""
+
+    part: Part
+    examples: list[Example]
+    summary: Summary
+
 
 def build_corpus(
-    config: Config, task: Task, out: Path, data_dir: Path, vocabulary: Vocabulary | None
+    config: Config,
+    task: Task,
+    out: Path,
+    data_dir: Path,
+    vocabulary: Vocabulary | None,
+    keep_held_out_copies: bool = False,
 ) -> dict[str, Any]:
-    """Writes a prepared corpus into `out`, and returns its manifest's hashes and reports."""
-    parts = sources.readers(config.data, task, data_dir)
-    summaries = {split: Summary() for split in parts}
-    examples = {split: _read_whole(parts[split], summaries[split]) for split in ("valid", "test")}
-    spool = out / "spool"
-    count = _write_spool(parts["train"], spool, summaries["train"])
-    if count == 0:
-        raise InputError(f"{parts['train'][0].name}: has no pair with text on both sides")
+    """Writes a prepared corpus into `out`, and returns its manifest's hashes and reports.
 
-    held_out: set[int] = set()
-    if not examples["valid"]:
-        held_out = set(shuffled(count, "holdout", stop=min(config.data.holdout, count // 10)).tolist())
-        examples["valid"] = [_as_example(pair) for pair in _read_spool(spool, only=held_out)]
+    `keep_held_out_copies` gives the tokens of the first release, which left a held-out pair's repeats in training.
+    """
+    parts, summary = sources.open_parts(config.data, task, data_dir), Summary()
+    training = parts["train"]
+    tagging, cleaner = Tagging(training, vocabulary), Cleaner(config.data, training, summary)
+    evaluated = {split: [_read_whole(part, tagging) for part in parts[split]] for split in ("valid", "test")}
+    spool = Spool(out / "spool", training, summary)
+    if len(spool) == 0:
+        raise InputError(f"{training[0].file}: has no pair with text on both sides")
+    cleaner.drop_noise(spool)
+    language_pairs = np.array([tagging.pair_number(part.langs) or 0 for part in training], np.int16)[spool.parts]
+    candidates = [np.flatnonzero(cleaner.kept & (language_pairs == number)) for number in range(len(tagging.pairs))]
+
+    if not any(each.examples for each in evaluated["valid"]):
+        held_out = [_choose_held_out(numbers, spool, training, config.data) for numbers in candidates]
+        evaluated["valid"] = [_held_out_set(numbers, spool, training) for numbers in held_out if len(numbers)]
+        cleaner.kept[np.concatenate(held_out)] = False
+        if not keep_held_out_copies:
+            cleaner.drop_copies_of(spool, np.concatenate(held_out))
+    cleaner.drop_leaks(spool, (example for sets in evaluated.values() for each in sets for example in each.examples))
+    if not cleaner.kept.any():
+        raise InputError(f"no training pair is left after cleaning ({summary.describe_drops()})")
     if vocabulary is None:
-        sample_pairs = math.ceil(config.vocab.sample_sentences / 2)
-        sample = set(shuffled(count, "vocabulary", stop=sample_pairs).tolist())
-        vocabulary = _learn_vocabulary(config, task, _read_spool(spool, only=(sample - held_out) or sample))
+        vocabulary = _learn_vocabulary(config, task, spool, candidates, cleaner.kept, tagging.reserved)
 
-    unseen = {clean(example.source) for split in examples.values() for example in split}  # in training, so far
-    with progress_bar("tokenising", count - len(held_out)) as update:
-
-        def kept_ids() -> Iterator[tuple[store.Sentences, store.Sentences]]:
-            done = 0
-            for chunk in _encode(_read_spool(spool, skip=held_out), vocabulary):
-                unseen.difference_update(chunk.source.texts)
-                kept = _filter(chunk, config.data, summaries["train"])
-                _count(kept, vocabulary, summaries["train"])
-                yield kept.source.ids, kept.target.ids
-                done += len(chunk.places)
-                update(done)
-
-        store.write_store(out, len(vocabulary), kept_ids())
-    if summaries["train"].pairs == 0:
+    tagged = {split: [_with_tags(each, tagging) for each in sets] for split, sets in evaluated.items()}
+    unseen = {clean(example.source) for sets in tagged.values() for each in sets for example in each.examples}
+    prefixes = [tagging.prefix(part) for part in training]
+    sizes = _write_tokens(out, spool, cleaner.kept, prefixes, vocabulary, config.data, summary, unseen)
+    if summary.pairs == 0:
         raise InputError("every training pair is beyond data.max_length or data.max_ratio; raise them")
 
-    for split, pairs in examples.items():
-        write_examples(out / f"{split}.json", pairs)
-        _summarize(pairs, vocabulary, unseen, summaries[split])
+    manifest: dict[str, Any] = {"vocabulary": vocabulary.digests, "train": summary.report(), "sets": []}
+    manifest["train"]["corpora"] = [
+        {"name": part.name, "langs": part.langs, "tags": tagging.tags_of(part), "pairs": size, "dropped": read - size}
+        for part, size, read in zip(
+            training, sizes, np.bincount(spool.parts, minlength=len(sizes)).tolist(), strict=True
+        )
+    ]
+    for split, sets in tagged.items():
+        for number, each in enumerate(sets or [_Evaluated(Part(split, split, lambda _: (), None), [], Summary())]):
+            stored = EvalSet(
+                split, each.part.name, each.part.langs, key=f"{split}.{each.part.name}" if number else split
+            )
+            write_examples(out / stored.file, each.examples)
+            _summarize(each.examples, vocabulary, unseen, each.summary)
+            manifest[stored.key] = each.summary.report()
+            manifest["sets"].append(stored)
     for name, content in vocabulary.files.items():
         files.write(out / name, content)
-    digests = {name: files.sha256(out / name) for name in (*store.FILES, "valid.json", "test.json")}
-    reports = {split: summary.report() for split, summary in summaries.items()}
-    return {"vocabulary": vocabulary.digests, "files": digests, **reports}
+    manifest["files"] = {name: files.sha256(out / name) for name in (*store.FILES, *(s.file for s in manifest["sets"]))}
+    return manifest
 
 
-def _report_skips(summary: Summary, prefix: str) -> OnSkip:
-    return lambda reason, line: summary.drop(reason, f"{prefix}{line}")
+def _read_whole(part: Part, tagging: Tagging) -> _Evaluated:
+    tagging.tags_of(part)  # refuses a language that the model will not have, before the long work
+    summary = Summary()
+    return _Evaluated(part, list(part.read(lambda reason, line: summary.drop(reason, f"line {line}"))), summary)
 
 
-def _read_whole(parts: list[Part], summary: Summary) -> list[Example]:
-    return [example for part in parts for example in part.read(_report_skips(summary, "line "))]
+def _with_tags(each: _Evaluated, tagging: Tagging) -> _Evaluated:
+    prefix = tagging.prefix(each.part)
+    examples = [one._replace(source=prefix + one.source) if one.source.strip() else one for one in each.examples]
+    return each._replace(examples=examples)
 
 
-def _write_spool(parts: list[Part], spool: Path, summary: Summary) -> int:
-    """Writes the clean training pairs to one plain file, so that a pipe or a slow format is read once."""
-    count = 0
-    with spool.open("w", encoding="utf-8", newline="\n") as out, progress_bar("reading", None) as update:
-        for part in parts:
-            name = Path(part.name).name
-            if not name.isprintable():  # A tab or a line break would break the spool's rows.
-                name = ascii(name)[1:-1]
-            for example in part.read(_report_skips(summary, f"{name}:")):
-                source, target = clean(example.source), clean(example.target)
-                place = f"{name}:{example.line}"
-                if not (source and target):
-                    summary.drop("empty", place)
-                    continue
-                if source == target:
-                    summary.note("identical", place)
-                summary.add_to_fingerprint(source, target)
-                reference = "" if example.reference == example.target else example.reference
-                out.write(f"{place}\t{source}\t{target}\t{reference}\n")
-                count += 1
-                if count % CHUNK == 0:
-                    update(count)
-    return count
+def _choose_held_out(candidates: np.ndarray, spool: Spool, training: Sequence[Part], config: DataConfig) -> np.ndarray:
+    """The numbers of a language pair's validation pairs. A tagged corpus may be synthetic, so it is a last resort."""
+    untagged = candidates[np.array([part.tag is None for part in training])[spool.parts[candidates]]]
+    pool = untagged if len(untagged) else candidates
+    return pool[shuffled(len(pool), "holdout", stop=min(config.holdout, len(pool) // 10))]
 
 
-def _read_spool(spool: Path, only: Container[int] | None = None, skip: Container[int] = ()) -> Iterator[SpooledPair]:
-    """The pairs in order, chosen by their numbers from 0."""
-    with spool.open(encoding="utf-8", newline="\n") as lines:
-        for number, line in enumerate(lines):
-            if (only is None or number in only) and number not in skip:
-                yield SpooledPair(*line.removesuffix("\n").split("\t"))
+def _held_out_set(numbers: np.ndarray, spool: Spool, training: Sequence[Part]) -> _Evaluated:
+    examples = []
+    for pair in spool.read(spool.mask(numbers)):
+        _, _, line = pair.place.rpartition(":")
+        examples.append(Example(pair.source, pair.target, pair.reference or pair.target, int(line)))
+    origin = training[spool.parts[numbers[0]]]
+    return _Evaluated(origin._replace(name=origin.langs or "held_out", tag=None), examples, Summary())
 
 
-def _as_example(pair: SpooledPair) -> Example:
-    _, _, line = pair.place.rpartition(":")
-    return Example(pair.source, pair.target, pair.reference or pair.target, int(line))
-
-
-def _learn_vocabulary(config: Config, task: Task, pairs: Iterable[SpooledPair]) -> Vocabulary:
+def _learn_vocabulary(
+    config: Config, task: Task, spool: Spool, candidates: Sequence[np.ndarray], kept: np.ndarray, tags: Sequence[str]
+) -> Vocabulary:
+    """From a seeded sample of each language pair's candidates. A small pair's text is repeated to fill its share."""
     log.info("learning the vocabulary")
-    source_texts, target_texts = [], []
-    for pair in pairs:
-        source_texts.append(pair.source)
-        target_texts.append(pair.target)
-    return task.learn_vocabulary(source_texts, target_texts, config.vocab)
+    shares = np.array([len(numbers) for numbers in candidates]) ** FAIRNESS_EXPONENT
+    for_the_largest = min(
+        max(map(len, candidates)), math.ceil(config.vocab.sample_sentences / 2) * shares.max() / shares.sum()
+    )
+    sample: list[SpooledPair] = []
+    for numbers, share in zip(candidates, shares / shares.max(), strict=True):
+        wanted = round(for_the_largest * share)
+        chosen = spool.mask(numbers[shuffled(len(numbers), "vocabulary", stop=wanted)])
+        pairs = list(spool.read(chosen & kept if (chosen & kept).any() else chosen))
+        sample += itertools.islice(itertools.cycle(pairs), wanted) if wanted > len(numbers) else pairs
+    return task.learn_vocabulary([pair.source for pair in sample], [pair.target for pair in sample], config.vocab, tags)
+
+
+def _write_tokens(
+    out: Path,
+    spool: Spool,
+    kept: np.ndarray,
+    prefixes: Sequence[str],
+    vocabulary: Vocabulary,
+    config: DataConfig,
+    summary: Summary,
+    unseen: set[str],
+) -> list[int]:
+    """Writes the token store, removes its sources from `unseen`, and returns the number of pairs of each corpus."""
+    sizes = [0] * len(prefixes)
+    with progress_bar("tokenising", int(kept.sum())) as update:
+
+        def sentences() -> Iterator[tuple[store.Sentences, store.Sentences]]:
+            done = 0
+            for part, pairs in itertools.groupby(spool.read(kept), key=lambda pair: pair.part):
+                for chunk in _encode(pairs, prefixes[part], vocabulary):
+                    unseen.difference_update(chunk.source.texts)
+                    fitting = _within_limits(chunk, config, summary)
+                    _count(fitting, vocabulary, summary)
+                    sizes[part] += len(fitting.places)
+                    yield fitting.source.ids, fitting.target.ids
+                    update(done := done + len(chunk.places))
+
+        store.write_store(out, len(vocabulary), sentences())
+    return sizes
 
 
 def _tokenize(texts: Sequence[str], vocabulary: Vocabulary, side: Side) -> Tokenized:
     return Tokenized(texts, vocabulary.encode(texts, side))
 
 
-def _encode(pairs: Iterator[SpooledPair], vocabulary: Vocabulary) -> Iterator[Chunk]:
+def _encode(pairs: Iterator[SpooledPair], prefix: str, vocabulary: Vocabulary) -> Iterator[Chunk]:
     """SentencePiece spreads each side of a chunk over all cores, while Python cleans the other."""
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
         while chunk := list(itertools.islice(pairs, CHUNK)):
-            source = pool.submit(_tokenize, [pair.source for pair in chunk], vocabulary, "source")
+            source = pool.submit(_tokenize, [prefix + pair.source for pair in chunk], vocabulary, "source")
             target = pool.submit(_tokenize, [pair.target for pair in chunk], vocabulary, "target")
             yield Chunk([pair.place for pair in chunk], source.result(), target.result())
 
 
-def _filter(chunk: Chunk, config: DataConfig, summary: Summary) -> Chunk:
+def _within_limits(chunk: Chunk, config: DataConfig, summary: Summary) -> Chunk:
     """The pairs within the limits on length and on the ratio of lengths."""
     source_lengths, target_lengths = chunk.source.lengths(), chunk.target.lengths()
     source_limit, target_limit = config.row_lengths
@@ -169,9 +213,9 @@ def _filter(chunk: Chunk, config: DataConfig, summary: Summary) -> Chunk:
     longer, shorter = np.maximum(source_lengths, target_lengths), np.minimum(source_lengths, target_lengths)
     dropped = too_long | (longer > (config.max_ratio or np.inf) * shorter)
     for index in np.flatnonzero(dropped).tolist():
-        summary.drop("too_long" if too_long[index] else "length_ratio", chunk.places[index])
-    kept = np.flatnonzero(~dropped).tolist()
-    return Chunk([chunk.places[index] for index in kept], chunk.source.select(kept), chunk.target.select(kept))
+        pair = chunk.source.texts[index], chunk.target.texts[index]
+        summary.drop("too_long" if too_long[index] else "length_ratio", chunk.places[index], pair)
+    return chunk.select(np.flatnonzero(~dropped).tolist())
 
 
 def _count(chunk: Chunk, vocabulary: Vocabulary, summary: Summary) -> None:

@@ -3,33 +3,37 @@
 from t2t_jax import files
 from t2t_jax.convert.from_marian import read_marian
 from t2t_jax.inference.translator import Translator
+from t2t_jax.model.variant import ModelMaker
 from t2t_jax.storage.loading import load_average, load_model
 from t2t_jax.storage.work_folder import WorkFolder
 
 
-def load(folder: files.PathLike) -> Translator:
+def load(folder: files.PathLike, *, model: ModelMaker | None = None) -> Translator:
     """Opens a trained model.
 
     Args:
-        folder: A model folder, or a work folder, which means its finished model or else its latest checkpoint.
+        folder: A model folder; a checkpoint, as in DIR/checkpoints/1500; or a work folder, which means its
+            finished model or else its latest checkpoint.
+        model: For a custom model, what was given to `train`.
 
     Returns:
         The model, ready to translate.
     """
-    return Translator(*load_model(files.path(folder)))
+    return Translator(*load_model(files.path(folder), model), model)
 
 
-def average(workdir: files.PathLike, last: int = 5) -> Translator:
+def average(workdir: files.PathLike, last: int = 5, *, model: ModelMaker | None = None) -> Translator:
     """Averages a run's checkpoints, as the paper does (section 6.1).
 
     Args:
         workdir: A work folder.
         last: How many of its last checkpoints to take. If it has fewer, all are taken.
+        model: For a custom model, what was given to `train`.
 
     Returns:
         The model whose weights are their mean.
     """
-    return Translator(*load_average(WorkFolder(workdir), last))
+    return Translator(*load_average(WorkFolder(workdir), last, model), model)
 
 
 def import_marian(source: files.PathLike) -> Translator:

@@ -1,13 +1,16 @@
 """Checks a user's lines, and cuts them into pieces that the model can take."""
 
+import functools
 import logging
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from t2t_jax.config import DataConfig
+from t2t_jax.data.tags import find_target_tag, target_languages
 from t2t_jax.data.vocab import Vocabulary
 from t2t_jax.errors import InputError
 from t2t_jax.text.clean import clean
+from t2t_jax.text.languages import same_language
 from t2t_jax.text.lines import MAX_LINE_BYTES
 from t2t_jax.text.split import split_line
 
@@ -39,24 +42,56 @@ def checked_lines(name: str, sentences: Iterable[str], first_line: int = 1) -> l
     return lines
 
 
+def with_target_tags(lines: list[str], to: str | None, vocabulary: Vocabulary, config: DataConfig) -> list[str]:
+    """Starts each line with the tag for the language `to`, unless it is blank or has a tag of its own."""
+    offered = target_languages(vocabulary.tags)
+    usual_target = config.languages[1] if config.languages else None
+    if not offered:
+        if to and usual_target and not same_language(to, usual_target):
+            raise InputError(f"--to {to}: this model translates only into {usual_target}")
+        return lines
+    if to is None and not vocabulary.needs_target_tag:
+        return lines
+
+    def needs_tag(line: str) -> bool:
+        own_tag, _ = vocabulary.split_tag(clean(line))
+        return bool(line.strip()) and not target_languages([own_tag])
+
+    language = to or (offered[0] if len(offered) == 1 else usual_target)
+    tag = find_target_tag(language, vocabulary.tags) if language else None
+    if tag is None and (to or any(map(needs_tag, lines))):
+        choices = ", ".join(offered[:30]) + (", …" if len(offered) > 30 else "")
+        raise InputError(f"this model translates into {choices}; choose one with --to" + (f", not {to}" if to else ""))
+    return [f"{tag} {line}" if needs_tag(line) else line for line in lines]
+
+
 def cut_lines(lines: list[str], vocabulary: Vocabulary, config: DataConfig, first_line: int) -> list[Piece]:
     """One piece for each line that fits in `data.max_length`, several for a longer one, and none for a blank one."""
     language = config.languages[0] if config.languages else None
 
-    def fits(text: str) -> bool:
+    def fits(tag_count: int, text: str) -> bool:
         [ids] = vocabulary.encode([text])
-        return len(ids) < config.max_length  # which leaves room for a tag
+        return len(ids) + max(1, tag_count) <= config.max_length
 
     pieces = []
     for index, (line, ids) in enumerate(zip(map(clean, lines), vocabulary.encode(lines), strict=True)):
         if len(ids) <= config.max_length:
             pieces += [Piece(index, line, ids)] if line else []
             continue
-        tag, text = vocabulary.split_tag(line)
-        parts = [f"{tag} {part}" for part in split_line(text, fits, language)]
+        tags, text = _split_tags(line, vocabulary)
+        parts = [" ".join([*tags, part]) for part in split_line(text, functools.partial(fits, len(tags)), language)]
         pieces += [Piece(index, *part) for part in zip(parts, vocabulary.encode(parts), strict=True)]
         log.warning(
             f"line {first_line + index} has {len(ids):,} tokens, more than the model's {config.max_length}; "
             f"it is taken in {len(parts):,} pieces"
         )
     return pieces
+
+
+def _split_tags(line: str, vocabulary: Vocabulary) -> tuple[list[str], str]:
+    """The tags that a line starts with, one for the language and one for a corpus, and the rest."""
+    tags = []
+    for _ in range(2):
+        tag, line = vocabulary.split_tag(line)
+        tags += [tag] if tag else []
+    return tags, line

@@ -129,7 +129,11 @@ def _search(search: Search, on_cpu: bool, params: Params, rows: Rows) -> Hypothe
         keys = jax.vmap(lambda seed, line: jax.random.fold_in(jax.random.key(seed), line))(
             rows.seeds, rows.line_numbers
         )
-        shaping: dict[str, Any] = {"temperature": sampling.temperature, "top_k": sampling.top_k, "top_p": sampling.top_p}
+        shaping: dict[str, Any] = {
+            "temperature": sampling.temperature,
+            "top_k": sampling.top_k,
+            "top_p": sampling.top_p,
+        }
         return sample(decoder.step, decoder.state, limits, keys, num_samples=search.nbest, **common | shaping)
     return beam_search(
         decoder.step,

@@ -1,5 +1,6 @@
 """A trained model, from text to text."""
 
+import logging
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypedDict, Unpack
 
@@ -12,14 +13,16 @@ from t2t_jax.data.vocab import Vocabulary
 from t2t_jax.decoding.search import Hypotheses
 from t2t_jax.errors import InputError
 from t2t_jax.inference import batching
-from t2t_jax.inference.pieces import checked_lines, cut_lines
+from t2t_jax.inference.pieces import checked_lines, cut_lines, with_target_tags
 from t2t_jax.inference.programs import Sampling, Search
-from t2t_jax.model.transformer import Params, Transformer
+from t2t_jax.model.transformer import Params
+from t2t_jax.model.variant import ModelMaker, build_model, describe_variant
 from t2t_jax.parsing.task import parse
 from t2t_jax.parsing.trees import Tree
 from t2t_jax.storage.model_folder import Trained, check_params, save_model
 from t2t_jax.tasks import task_for
 
+log = logging.getLogger(__name__)
 MAX_SCORED_TOKENS = 4096
 
 
@@ -42,6 +45,7 @@ class SearchOptions(TypedDict, total=False):
     sampling: Sampling | None
     prefixes: Sequence[str] | None
     first_line: int
+    to: str | None
 
 
 class Translator:
@@ -51,21 +55,26 @@ class Translator:
         config: The settings that the model was trained with.
         vocabulary: Its vocabulary.
         params: Its weights, which must suit the other two.
+        model: For a custom model, as in `train`.
 
     Attributes:
         model: The `Transformer` that `params` belong to.
     """
 
-    def __init__(self, config: Config, vocabulary: Vocabulary, params: Params) -> None:
-        self.config, self.vocabulary = config, vocabulary
-        self.model = Transformer(config.model, len(vocabulary))
+    def __init__(self, config: Config, vocabulary: Vocabulary, params: Params, model: ModelMaker | None = None) -> None:
+        self.model = build_model(config.model, len(vocabulary), model)
+        variant = describe_variant(self.model)
+        if config.model.custom not in (None, variant):
+            log.warning("the weights are those of a model with %s, but this one has %s", config.model.custom, variant)
+        self.config = config.replace({"model.custom": variant}) if variant else config
+        self.vocabulary = vocabulary
         check_params(params, self.model, "params")
         self._mesh = parallel.make_mesh(jax.local_devices())
         self.params = jax.device_put(params, parallel.replicated(self._mesh))
 
     def save(self, folder: files.PathLike) -> None:
         """Writes a model folder at `folder`, which must be new or empty."""
-        check_params(self.params, Transformer(self.config.model, len(self.vocabulary)), "params")
+        check_params(self.params, build_model(self.config.model, len(self.vocabulary), self.model), "params")
         save_model(files.empty_folder(folder), self.config, self.vocabulary, self.params)
 
     def export(self, folder: files.PathLike, format: str, *, quantization: str = "float32") -> None:
@@ -93,6 +102,7 @@ class Translator:
         sampling: Sampling | None = None,
         prefixes: Sequence[str] | None = None,
         first_line: int = 1,
+        to: str | None = None,
     ) -> list[list[Translation]]:
         """Finds translations, with their scores.
 
@@ -105,11 +115,13 @@ class Translator:
             sampling: Draws `nbest` samples in place of beam search.
             prefixes: For each sentence, whole words that its translation must start with.
             first_line: The first sentence's number, for messages and for seeding each line's draws.
+            to: The target language of a multilingual model, for each line that starts with no tag such as >>de<<.
 
         Returns:
             For each sentence, up to `nbest` hypotheses, best first. A blank sentence has a single, empty one.
         """
         lines = checked_lines("sentences", sentences, first_line)
+        lines = with_target_tags(lines, to, self.vocabulary, self.config.data)
         search = self._plan(nbest, sampling, beam_size=beam_size, alpha=alpha, length_penalty=length_penalty)
         unused_prefixes = self._prefix_ids(prefixes, len(lines), first_line)
         pieces = cut_lines(lines, self.vocabulary, self.config.data, first_line)
@@ -129,9 +141,13 @@ class Translator:
         """Returns a well-formed tree over exactly the words of each tokenised sentence. The options are `search`'s."""
         return parse(self, checked_lines("sentences", sentences, options.get("first_line", 1)), **options)
 
-    def score(self, sources: Iterable[str], targets: Iterable[str]) -> list[float]:
-        """Returns the natural log of each target's probability given its source, its end token included."""
-        source_ids = self.vocabulary.encode(checked_lines("sources", sources), "source")
+    def score(self, sources: Iterable[str], targets: Iterable[str], *, to: str | None = None) -> list[float]:
+        """Returns the natural log of each target's probability given its source, its end token included.
+
+        `to` is as in `search`.
+        """
+        lines = with_target_tags(checked_lines("sources", sources), to, self.vocabulary, self.config.data)
+        source_ids = self.vocabulary.encode(lines, "source")
         return self.score_ids(source_ids, self.vocabulary.encode(checked_lines("targets", targets), "target"))
 
     def score_ids(self, sources: Sequence[Sequence[int]], targets: Sequence[Sequence[int]]) -> list[float]:

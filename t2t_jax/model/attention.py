@@ -103,18 +103,28 @@ class MultiHeadAttention(nn.Module):
         """
         if not isinstance(memory, Memory):
             memory = self.memorize(memory, memory_tokens)
-        return self.output(self.attend(self.query(x), memory, mask, train))
+        return self.output(self.attend(self.query(x), memory, mask, train, tokens, memory_tokens))
 
     def memorize(self, x: Float[Array, "B S D"], tokens: Tokens | None = None) -> Memory:
         """Projects `x`, [B, S, D], to keys and values. Decoding does this once for a token, and keeps the result."""
         return Memory(self.key(x).mT, self.value(x))
 
     def attend(
-        self, queries: Float[Array, "B H T d_k"], memory: Memory, mask: Bool[Array, "B T S"] | None, train: bool
+        self,
+        queries: Float[Array, "B H T d_k"],
+        memory: Memory,
+        mask: Bool[Array, "B T S"] | None,
+        train: bool,
+        tokens: Tokens | None = None,
+        memory_tokens: Tokens | None = None,
     ) -> Float[Array, "B H T d_v"]:
-        """Equation 1 in every head: from queries [B, H, T, d_k] to [B, H, T, d_v]."""
+        """Equation 1 in every head: from queries [B, H, T, d_k] to [B, H, T, d_v]. The rest is as in the call.
+
+        In a search, T runs over the hypotheses, which all have the same position, and self-attention's S over
+        the cache's slots. So go by the tokens' `positions`, never by an index.
+        """
         if mask is not None:
-            mask = jnp.expand_dims(mask, -3)  # the same for all heads
+            mask = jnp.expand_dims(jnp.atleast_2d(mask), -3)  # the same for all heads
         if train and self.config.attention_kernel == "cudnn":
             return fused_attention(queries, memory.keys.mT, memory.values, mask)
 

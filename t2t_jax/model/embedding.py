@@ -8,6 +8,7 @@ from t2t_jax.config import ModelConfig
 from t2t_jax.hardware import compute_dtype
 from t2t_jax.kernels.look_up import look_up
 from t2t_jax.kernels.products import multiply_transposed
+from t2t_jax.model.parts import PAPER, Parts
 from t2t_jax.model.positions import sinusoidal_positions
 
 
@@ -16,12 +17,15 @@ class Embedding(nn.Module):
 
     config: ModelConfig
     vocab_size: int
+    parts: Parts = PAPER
 
     def setup(self) -> None:
         config = self.config
         normal = nn.initializers.normal(config.d_model**-0.5)
         self.table = self.param("table", normal, (self.vocab_size, config.d_model))
-        if config.positions == "learned":
+        if self.parts.positions is not None:
+            self.custom_positions = self.parts.positions(config)
+        elif config.positions == "learned":
             self.positions = self.param("positions", normal, (config.max_positions, config.d_model))
         if config.logits_bias:
             self.bias = self.param("bias", nn.initializers.zeros, (self.vocab_size,))
@@ -38,7 +42,9 @@ class Embedding(nn.Module):
         if decoder:
             start = 0 if config.start_id is None else self.table[config.start_id]
             x = jnp.where((positions == 0)[..., None], start, x)
-        if config.positions == "learned":
+        if self.parts.positions is not None:
+            x = self.custom_positions(x * config.d_model**0.5, positions)
+        elif config.positions == "learned":
             x = (x + look_up(self.positions, positions)) * config.d_model**0.5
         else:
             x = x * config.d_model**0.5 + sinusoidal_positions(positions, config.d_model)

@@ -1,53 +1,24 @@
-"""The encoder and decoder layers (paper, sections 3.1 and 3.3)."""
-
-import functools
-from collections.abc import Callable
+"""The encoder and decoder layers (paper, section 3.1)."""
 
 import flax.linen as nn
 from jaxtyping import Array, Bool, Float, Int
 
 from t2t_jax.batch import Tokens
 from t2t_jax.config import ModelConfig
-from t2t_jax.hardware import compute_dtype
-from t2t_jax.kernels.relu import relu
-from t2t_jax.model.attention import Memory, MultiHeadAttention
+from t2t_jax.model.attention import Memory
 from t2t_jax.model.cache import write_memory
-from t2t_jax.model.dense import Dense
 from t2t_jax.model.dropout import Dropout
-
-ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "relu": relu,
-    "swish": nn.swish,
-    "gelu": functools.partial(nn.gelu, approximate=False),
-}
-
-
-def layer_norm(config: ModelConfig) -> nn.Module:
-    return nn.LayerNorm(config.norm_epsilon, compute_dtype(config))  # its statistics are float32
-
-
-class FeedForward(nn.Module):
-    """Equation 2: max(0, xW₁ + b₁)W₂ + b₂."""
-
-    config: ModelConfig
-
-    def setup(self) -> None:
-        self.inner = Dense(self.config, self.config.d_ff)
-        self.output = Dense(self.config, self.config.d_model, scale=self.config.init_scale)
-
-    def __call__(self, x: Float[Array, "... D"]) -> Float[Array, "... D"]:
-        """Maps each vector of `x`, [..., D], on its own, to a vector of the same size."""
-        activation = ACTIVATIONS[self.config.activation]
-        return self.output(activation(self.inner(x)))
+from t2t_jax.model.parts import PAPER, Parts
 
 
 class Residual(nn.Module):
     """LayerNorm(x + Dropout(Sublayer(x))). With `pre_norm`, the norm moves to the sub-layer's input."""
 
     config: ModelConfig
+    parts: Parts = PAPER
 
     def setup(self) -> None:
-        self.norm = layer_norm(self.config)
+        self.norm = self.parts.norm(self.config)
         self.dropout = Dropout(self.config.dropout)
 
     def sublayer_input(self, x: Array) -> Array:
@@ -62,12 +33,13 @@ class EncoderLayer(nn.Module):
     """Self-attention, then the feed-forward block."""
 
     config: ModelConfig
+    parts: Parts = PAPER
 
     def setup(self) -> None:
-        self.self_attention = MultiHeadAttention(self.config)
-        self.self_residual = Residual(self.config)
-        self.feed_forward = FeedForward(self.config)
-        self.feed_residual = Residual(self.config)
+        self.self_attention = self.parts.attention(self.config)
+        self.self_residual = Residual(self.config, self.parts)
+        self.feed_forward = self.parts.feed_forward(self.config)
+        self.feed_residual = Residual(self.config, self.parts)
 
     def __call__(
         self,
@@ -98,14 +70,15 @@ class DecoderLayer(nn.Module):
     """Masked self-attention, attention to the encoder's output, then the feed-forward block."""
 
     config: ModelConfig
+    parts: Parts = PAPER
 
     def setup(self) -> None:
-        self.self_attention = MultiHeadAttention(self.config)
-        self.self_residual = Residual(self.config)
-        self.cross_attention = MultiHeadAttention(self.config)
-        self.cross_residual = Residual(self.config)
-        self.feed_forward = FeedForward(self.config)
-        self.feed_residual = Residual(self.config)
+        self.self_attention = self.parts.attention(self.config)
+        self.self_residual = Residual(self.config, self.parts)
+        self.cross_attention = (self.parts.cross_attention or self.parts.attention)(self.config)
+        self.cross_residual = Residual(self.config, self.parts)
+        self.feed_forward = self.parts.feed_forward(self.config)
+        self.feed_residual = Residual(self.config, self.parts)
 
     def __call__(
         self,

@@ -12,7 +12,8 @@ from t2t_jax.config import ModelConfig
 from t2t_jax.model.cache import Cache, claim_slots, empty_cache, slot_tokens
 from t2t_jax.model.dropout import Dropout
 from t2t_jax.model.embedding import Embedding
-from t2t_jax.model.layers import DecoderLayer, EncoderLayer, layer_norm
+from t2t_jax.model.layers import DecoderLayer, EncoderLayer
+from t2t_jax.model.parts import PAPER, Parts
 
 Params = Any  # a nested dict of float32 arrays
 
@@ -28,6 +29,7 @@ class Transformer(nn.Module):
     Attributes:
         config: The sizes and options of the network.
         vocab_size: The number of ids, V.
+        parts: Your own attention, feed-forward block, norm or positions, in place of the paper's.
 
     Examples:
         >>> model = Transformer(ModelConfig(num_layers=1, d_model=8, d_ff=16, num_heads=2), vocab_size=10)
@@ -38,6 +40,7 @@ class Transformer(nn.Module):
 
     config: ModelConfig
     vocab_size: int
+    parts: Parts = PAPER
 
     def setup(self) -> None:
         config = self.config
@@ -45,13 +48,13 @@ class Transformer(nn.Module):
         if config.remat:  # the static argument is `train`, counting `self` as 0
             encoder_layer = nn.remat(EncoderLayer, static_argnums=(3,))  # type: ignore[assignment]
             decoder_layer = nn.remat(DecoderLayer, static_argnums=(5,))  # type: ignore[assignment]
-        self.embedding = Embedding(config, self.vocab_size)
+        self.embedding = Embedding(config, self.vocab_size, self.parts)
         self.dropout = Dropout(config.dropout)
-        self.encoder = [encoder_layer(config) for _ in range(config.num_layers)]
-        self.decoder = [decoder_layer(config) for _ in range(config.decoder_layers)]
+        self.encoder = [encoder_layer(config, self.parts) for _ in range(config.num_layers)]
+        self.decoder = [decoder_layer(config, self.parts) for _ in range(config.decoder_layers)]
         if config.pre_norm:
-            self.encoder_norm = layer_norm(config)
-            self.decoder_norm = layer_norm(config)
+            self.encoder_norm = self.parts.norm(config)
+            self.decoder_norm = self.parts.norm(config)
 
     def __call__(self, source: Tokens, target: Tokens, train: bool = False) -> Float[Array, "B T V"]:
         """Predicts each target token from the source and the target tokens before it.
@@ -126,9 +129,12 @@ class Transformer(nn.Module):
             position: That of the token to predict, from 0.
 
         Returns:
-            Float32 logits, [B, W, V], and the cache for the next step.
+            Float32 logits, [B, W, V], and the cache for the next step. Beyond the cache's room, the logits are NaN.
         """
-        rows, beam_size, _ = cache.ancestors.shape
+        rows, beam_size, slots = cache.ancestors.shape
+        room = slots // beam_size
+        if not isinstance(position, jax.core.Tracer) and not 0 <= position < room:
+            raise ValueError(f"position is {position}, but the cache has room for {room} steps; see Cache.grow")
         if previous.shape != (rows, beam_size):
             raise ValueError(f"previous must be [{rows}, {beam_size}] to match the cache, not {previous.shape}")
         x = self.embedding(previous, jnp.full((1, 1), position), decoder=True)
@@ -144,6 +150,7 @@ class Transformer(nn.Module):
             x, memory = layer(x, source, ancestors, cache.source_mask, False, past, slot, **tokens)
             target.append(memory)
         x = self.decoder_norm(x) if self.config.pre_norm else x
+        x = jnp.where((position >= 0) & (position < room), x, jnp.nan)  # under `jit`, no error can be raised
         return self.logits(x), cache._replace(target=tuple(target), ancestors=ancestors)
 
 

@@ -31,6 +31,8 @@ def parse(translator: "Translator", sentences: Sequence[str], **options: Any) ->
 
 
 class ParsingTask:
+    validation_scores: tuple[str, ...] = ("f1",)
+
     def read_examples(
         self, corpus: Sequence[str], config: DataConfig, on_skip: OnSkip | None = None
     ) -> Iterator[Example]:
@@ -50,7 +52,11 @@ class ParsingTask:
     def check_vocabulary(self, unit: str) -> None:
         """Pieces and words both serve."""
 
-    def learn_vocabulary(self, sources: list[str], targets: list[str], config: VocabConfig) -> Vocabulary:
+    def learn_vocabulary(
+        self, sources: list[str], targets: list[str], config: VocabConfig, tags: Sequence[str]
+    ) -> Vocabulary:
+        if tags:
+            raise InputError("a parser takes no tags; give its corpora no `tag`, and one `langs`")
         symbols = sorted({symbol for target in targets for symbol in target.split()})
         learn = WordVocabulary.learn if config.unit == "word" else train_vocabulary
         return learn(sources, config.size, symbols)

@@ -27,6 +27,7 @@ class Checkpoint(NamedTuple):
     params: Params
     optimizer: Any  # (optax's state, step, skipped)
     progress: dict[str, Any]
+    selection: dict[str, Any] | None = None  # the first release wrote none
 
 
 def saved_steps(folder: Path) -> list[int]:
@@ -53,23 +54,24 @@ def mean_params(folder: Path, steps: Sequence[int], shapes: Params) -> Params:
 class Checkpoints:
     """A run's checkpoints. Saving happens in the background, and a save that fails raises from the next call."""
 
-    def __init__(self, folder: Path, config: TrainConfig) -> None:
+    def __init__(
+        self, folder: Path, config: TrainConfig, also_keep: Callable[[list[int]], list[int]] = lambda steps: []
+    ) -> None:
+        """`also_keep` picks, from the saved steps, any that must stay although they are not among the last."""
         self.folder = folder
         self.latest = max(saved_steps(folder), default=None)
-        self.keep: Callable[[list[int]], set[int]] = lambda steps: steps_to_keep(steps, config)
+        self._config, self._also_keep = config, also_keep
         self._manager: Any = None
 
     def restore(self, params: Params, optimizer: Any) -> Checkpoint:
         """The latest checkpoint, in the shapes and shardings that the arguments have. It changes nothing on disk."""
         folder = self.folder / str(self.latest)
         way_out = "move it out of the work folder to resume from the one before"
-        if missing := [item for item in Checkpoint._fields if not (folder / item).exists()]:
+        present = [item for item in Checkpoint._fields if (folder / item).exists()]
+        if missing := [item for item in Checkpoint._fields if item not in (*present, *Checkpoint._field_defaults)]:
             raise InputError(f"{folder}: is damaged (it has no {missing[0]}); {way_out}")
-        items = ocp.args.Composite(
-            params=ocp.args.StandardRestore(params),
-            optimizer=ocp.args.StandardRestore(optimizer),
-            progress=ocp.args.JsonRestore(),
-        )
+        arrays = {"params": ocp.args.StandardRestore(params), "optimizer": ocp.args.StandardRestore(optimizer)}
+        items = ocp.args.Composite(**{item: arrays.get(item) or ocp.args.JsonRestore() for item in present})
         advice = f"It may be whole, so check the storage and try again. If it fails the same way, {way_out}"
         with (
             _explained(f"{folder}: cannot be read", advice),
@@ -77,7 +79,7 @@ class Checkpoints:
             ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as reader,
         ):
             saved = reader.restore(f"{path}/{self.latest}", items)
-        return Checkpoint(*(saved[item] for item in Checkpoint._fields))
+        return Checkpoint(**{item: saved[item] for item in present})
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
@@ -92,11 +94,12 @@ class Checkpoints:
                 with self._saving():
                     self._manager.close()
 
-    def save(self, step: int, params: Params, optimizer: Any, progress: dict[str, Any]) -> None:
+    def save(self, step: int, checkpoint: Checkpoint) -> None:
         items = ocp.args.Composite(
-            params=ocp.args.StandardSave(params),
-            optimizer=ocp.args.StandardSave(optimizer),
-            progress=ocp.args.JsonSave(progress),
+            params=ocp.args.StandardSave(checkpoint.params),
+            optimizer=ocp.args.StandardSave(checkpoint.optimizer),
+            progress=ocp.args.JsonSave(checkpoint.progress),
+            selection=ocp.args.JsonSave(checkpoint.selection or {}),
         )
         with self._saving():
             self._manager.save(step, args=items, force=True)
@@ -108,7 +111,8 @@ class Checkpoints:
 
     def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
         """Orbax's `PreservationPolicy`."""
-        kept = self.keep(sorted(checkpoint.step for checkpoint in checkpoints))
+        steps = sorted(checkpoint.step for checkpoint in checkpoints)
+        kept = steps_to_keep(steps, self._config) | set(self._also_keep(steps))
         return [checkpoint.step in kept for checkpoint in checkpoints]
 
     def _saving(self) -> contextlib.AbstractContextManager[None]:
@@ -120,7 +124,7 @@ def round_trip(folder: Path, params: Params, optimizer: Any) -> Checkpoint:
     checkpoints = Checkpoints(folder, TrainConfig())
     try:
         with checkpoints.writing():
-            checkpoints.save(1, params, optimizer, {})
+            checkpoints.save(1, Checkpoint(params, optimizer, progress={}))
         return checkpoints.restore(params, optimizer)
     finally:
         parallel.gather(None)  # until every host has read it

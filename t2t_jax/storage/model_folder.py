@@ -15,6 +15,7 @@ from t2t_jax.data.stored_vocab import load_vocabulary
 from t2t_jax.data.vocab import Vocabulary
 from t2t_jax.errors import InputError
 from t2t_jax.model.transformer import Params, Transformer, param_shapes
+from t2t_jax.model.variant import ModelMaker, build_model
 
 CONFIG = "config.json"  # a work folder's settings have the same name
 WEIGHTS = "model.safetensors"
@@ -51,13 +52,13 @@ def save_model(folder: Path, config: Config, vocabulary: Vocabulary, params: Par
         files.write_json(draft / CONFIG, stored)
 
 
-def read_model(folder: Path) -> Trained:
+def read_model(folder: Path, model: ModelMaker | None = None) -> Trained:
     stored = files.read_json(folder / CONFIG, "config", "vocabulary", "weights")
     config = restore_config(stored["config"], folder / CONFIG)
     vocabulary = load_vocabulary(folder, stored["vocabulary"])
     tensors = safetensors.numpy.load(files.read(folder / WEIGHTS, stored["weights"]))
     params = unflatten_dict(tensors, sep="/")
-    check_params(params, Transformer(config.model, len(vocabulary)), folder / WEIGHTS)
+    check_params(params, build_model(config.model, len(vocabulary), model), folder / WEIGHTS)
     return Trained(config, vocabulary, params)
 
 

@@ -69,21 +69,21 @@ class WorkFolder:
                 records.append(json.loads(line))
         return records
 
-    def write_test_outputs(self, outputs: Sequence[Output]) -> None:
+    def write_test_outputs(self, outputs: Sequence[Output], key: str = "test") -> None:
         for kind in Output._fields:
             lines = (getattr(output, kind).replace("\n", " ") + "\n" for output in outputs)
-            files.write(self._output_file(kind), "".join(lines))
+            files.write(self._output_file(key, kind), "".join(lines))
 
     def test_outputs(self) -> list[Output]:
-        """Each test sentence, once they have been scored."""
-        paths = [self._output_file(kind) for kind in Output._fields]
+        """Each sentence of the first test set, once they have been scored."""
+        paths = [self._output_file("test", kind) for kind in Output._fields]
         if not all(path.exists() for path in paths):
             return []
         columns = [path.read_bytes().decode().removesuffix("\n").split("\n") for path in paths]
         return [Output(*row) for row in zip(*columns, strict=False)]
 
-    def _output_file(self, kind: str) -> Path:
-        return self.outputs / f"test.{kind}"
+    def _output_file(self, key: str, kind: str) -> Path:
+        return self.outputs / f"{key}.{kind}"
 
     def local_copy(self, path: Path) -> Path:
         """Where this host writes what belongs at `path`: that very place, or for a bucket one in the cache."""

@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 
 
 class TranslationTask:
+    validation_scores: tuple[str, ...] = ("bleu", "chrf")
+
     def read_examples(
         self, corpus: Sequence[str], config: DataConfig, on_skip: OnSkip | None = None
     ) -> Iterator[Example]:
@@ -58,8 +60,12 @@ class TranslationTask:
         if unit == "word":
             raise InputError("a vocabulary of words (vocab.unit) can only parse, since it cannot write words")
 
-    def learn_vocabulary(self, sources: list[str], targets: list[str], config: VocabConfig) -> Vocabulary:
-        return train_vocabulary(list(itertools.chain.from_iterable(zip(sources, targets, strict=True))), config.size)
+    def learn_vocabulary(
+        self, sources: list[str], targets: list[str], config: VocabConfig, tags: Sequence[str]
+    ) -> Vocabulary:
+        return train_vocabulary(
+            list(itertools.chain.from_iterable(zip(sources, targets, strict=True))), config.size, tags
+        )
 
     def constraint(self, vocabulary: Vocabulary) -> None:
         return None

@@ -6,10 +6,11 @@ from typing import Any
 import tomli_w
 
 from t2t_jax import files
-from t2t_jax.config import load_config, parse_overrides, presets
+from t2t_jax.config import Config, load_config, parse_overrides, presets
 from t2t_jax.data.prepared import MANIFEST, Prepared
 from t2t_jax.model.cost import count_parameters, update_flops
-from t2t_jax.model.transformer import Transformer
+from t2t_jax.model.variant import build_model
+from t2t_jax.storage.loading import checkpoint_of
 from t2t_jax.storage.work_folder import WorkFolder
 
 
@@ -27,7 +28,8 @@ def info(source: files.PathLike, overrides: Iterable[str] = ()) -> dict[str, Any
         >>> info("base_ende")["parameters"]
         63045632
     """
-    folder = WorkFolder(source)
+    checkpoint = checkpoint_of(files.path(source))
+    folder = checkpoint.work if checkpoint else WorkFolder(source)
     is_preset = str(source) in presets() and not folder.config.exists()
     if folder.root.is_dir() and not is_preset:
         config = folder.stored_config()  # a model folder stores it in the same way
@@ -38,17 +40,14 @@ def info(source: files.PathLike, overrides: Iterable[str] = ()) -> dict[str, Any
         config = load_config(source, overrides)
     return {
         "config": config.model_dump(mode="json"),
-        "parameters": count_parameters(Transformer(config.model, config.vocab.size)),
+        "parameters": count_parameters(build_model(config.model, config.vocab.size)),
         "train_flops": config.train.steps * update_flops(config, config.vocab.size),
     }
 
 
 def describe(figures: dict[str, Any]) -> str:
     """A TOML file that gives the same config."""
-    settings = {
-        section: {key: value for key, value in values.items() if value is not None}
-        for section, values in figures["config"].items()
-    }
+    settings = Config.model_validate(figures["config"]).model_dump(mode="json", exclude_none=True)
     return (
         f"# {figures['parameters']:,} parameters\n"
         f"# {figures['train_flops']:.2e} FLOPs to train, as counted\n\n{tomli_w.dumps(settings).rstrip()}"

@@ -8,7 +8,7 @@ import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
@@ -24,8 +24,9 @@ from t2t_jax.inference.translator import Translator
 from t2t_jax.model.cost import update_flops
 from t2t_jax.model.transformer import Params
 from t2t_jax.progress import progress_bar
-from t2t_jax.storage.checkpoints import Checkpoints
+from t2t_jax.storage.checkpoints import Checkpoint, Checkpoints
 from t2t_jax.storage.work_folder import WorkFolder
+from t2t_jax.training.custom import Custom
 from t2t_jax.training.feed import device_batches
 from t2t_jax.training.layout import layout_for_devices
 from t2t_jax.training.loss import LossSums
@@ -33,11 +34,12 @@ from t2t_jax.training.metrics import Metrics
 from t2t_jax.training.optimizer import make_schedule
 from t2t_jax.training.profiler import Profiler
 from t2t_jax.training.progress import Progress, Totals
+from t2t_jax.training.selection import Selection
 from t2t_jax.training.sharded_step import Update, build_training, compile_update
 from t2t_jax.training.signals import Interrupted, Signals
 from t2t_jax.training.step import TrainState
 from t2t_jax.training.stopwatch import Stopwatch
-from t2t_jax.training.validation import validate
+from t2t_jax.training.validation import validate_set
 
 log = logging.getLogger(__name__)
 HOSTS_AGREE_EVERY = 10  # steps between asking the other hosts for signals, which stalls the devices
@@ -56,14 +58,18 @@ class Trainer:
     Making one restores the checkpoint and changes nothing in the folder. The config must be settled for the devices.
     """
 
-    def __init__(self, config: Config, work: WorkFolder, vocab_size: int, initial_params: Params | None) -> None:
+    def __init__(
+        self, config: Config, work: WorkFolder, vocab_size: int, initial_params: Params | None, custom: Custom
+    ) -> None:
+        self.custom, self._is_fine_tuning = custom, initial_params is not None
         self.config, self.work, self.vocab_size = config, work, vocab_size
         self.stopwatch, self.signals = Stopwatch(), Signals()
         self.mesh = parallel.make_mesh(jax.devices())
         self.layout = layout_for_devices(config, vocab_size)
-        self.training = build_training(config, vocab_size, self.mesh, self.layout.micro_batches)
+        self.training = build_training(config, vocab_size, self.mesh, self.layout.micro_batches, custom)
         self.schedule = make_schedule(config)
-        self.checkpoints = Checkpoints(work.checkpoints, config.train)
+        self.checkpoints = Checkpoints(work.checkpoints, config.train, lambda steps: self.selection.best_steps(steps))
+        self._stored_selection = None
         if self.checkpoints.latest is None:
             with self.stopwatch.measure("compile"):
                 self.state, self.progress = self.training.start(initial_params), Progress()
@@ -72,7 +78,9 @@ class Trainer:
             saved = self.checkpoints.restore(params, tuple(rest))
             self.state = TrainState(saved.params, *saved.optimizer)
             self.progress = Progress.from_json(saved.progress)
+            self._stored_selection = saved.selection
             log.info("resuming from step %d", self.progress.step)
+        self._earlier_wall_seconds = max(self.progress.wall_seconds, self.progress.seconds)
         self._update: Update | None = None
         self._peak_flops = 0.0
         self._recent_seconds: list[float] = []  # of each update since the last line of the log
@@ -81,6 +89,7 @@ class Trainer:
     def run(self, data: Prepared, store: TokenStore, profiled: range) -> Progress:
         """Trains to the end. A signal saves a checkpoint and raises `Interrupted`."""
         train = self.config.train
+        self.selection: Selection = Selection(train, data.report["valid"]["fingerprint"], self._stored_selection)
         parameters = sum(x.size for x in jax.tree.leaves(self.state.params))
         log.info(
             f"{parameters:,} parameters, computing in {self.config.model.dtype}; an update is "
@@ -90,18 +99,22 @@ class Trainer:
             stack.enter_context(self.checkpoints.writing())
             self.metrics = stack.enter_context(contextlib.closing(Metrics(self.work, self.progress.step)))
             self.profiler = stack.enter_context(contextlib.closing(Profiler(self.work, profiled, self.progress.step)))
-            feed = device_batches(store, self.config, self.progress.cursor, self.mesh, self.layout)
+            feed = device_batches(store, data.mixture(), self.config, self.progress.cursor, self.mesh, self.layout)
             stack.callback(feed.close)
             show = stack.enter_context(progress_bar("training", train.steps, self.progress.step))
             try:
                 # A step is saved before it is validated, so a run that resumes at that step validates it again.
                 while True:
-                    if self._due(train.eval_every, self.progress.step):
+                    step = self.progress.step
+                    if self._due(train.eval_every, step) or (step == 0 and self._is_fine_tuning):
                         self._validate(data)
-                    if self.progress.step == train.steps:
+                    if step == train.steps or self._runs_out_of_patience():
                         break
                     self._train_until_pause(feed, show)
-                    if self._due(train.checkpoint_every, self.progress.step):
+                    step = self.progress.step
+                    if self._due(train.checkpoint_every, step) or (
+                        self.selection.is_on and self._due(train.eval_every, step)
+                    ):
                         self._save()
             except Interrupted:
                 self._save()
@@ -111,6 +124,17 @@ class Trainer:
 
     def _due(self, every: int, step: int) -> bool:
         return step > 0 and (step % every == 0 or step == self.config.train.steps)
+
+    def _runs_out_of_patience(self) -> bool:
+        train = self.config.train
+        if self.selection.is_out_of_patience():
+            log.info(
+                "step %d: stopping, after %d validations without a better %s",
+                self.progress.step,
+                train.patience,
+                train.select,
+            )
+        return self.selection.is_out_of_patience()
 
     def _train_until_pause(self, feed: Iterator[tuple[Batch, Cursor]], show: Callable[..., None]) -> None:
         """Runs to the next checkpoint or validation. Results are read a step late, so that devices never wait."""
@@ -126,6 +150,7 @@ class Trainer:
             in_flight.append(_InFlight(sums, cursor))
             pause = self._due(train.eval_every, step) or self._due(train.checkpoint_every, step)
             pause = pause or self.profiler.needs_pause_after(step)
+            pause = pause or (bool(self.custom.callbacks) and self._due(train.log_every, step))  # to see this state
             check_signals = self.signals.received if jax.process_count() == 1 else step % HOSTS_AGREE_EVERY == 0
             while len(in_flight) > (0 if pause or check_signals else 1):
                 self._record(in_flight.popleft(), show)
@@ -148,6 +173,7 @@ class Trainer:
         now = time.monotonic()
         seconds, self._clock = now - self._clock, now
         progress.add(Totals(float(sums.loss), float(sums.nll), float(sums.tokens), seconds), update.cursor)
+        progress.wall_seconds = self._earlier_wall_seconds + self.stopwatch.elapsed
         self._recent_seconds.append(seconds)
         if progress.skipped_in_a_row:
             log.warning("step %d is not finite and is skipped", progress.step)
@@ -166,17 +192,24 @@ class Trainer:
         self.work.check_lock()
         self.checkpoints.raise_failed_save()
         more = {
-            "learning_rate": float(self.schedule(progress.step - progress.skipped - 1)),
             "target_tokens": progress.target_tokens,
+            "wall_seconds": progress.wall_seconds,
             "epoch": progress.cursor.epoch,
             "skipped": progress.skipped,
             "peak_memory_bytes": peak_memory(),
         }
-        self.metrics.write(progress.step, figures | more | self.stopwatch.shares())
+        if self.custom.optimizer is None:
+            figures = figures | {"learning_rate": float(self.schedule(progress.step - progress.skipped - 1))}
+        self._report(figures | more | self.stopwatch.shares())
         progress.unlogged, self._recent_seconds = Totals(), []
         if not sys.stderr.isatty():
             left = datetime.timedelta(seconds=round(seconds_an_update * (steps - progress.step)))
             log.info("step %d/%d: %s, %s left", progress.step, steps, status, left)
+
+    def _report(self, figures: dict[str, Any]) -> None:
+        self.metrics.write(self.progress.step, figures)
+        for callback in self.custom.callbacks:
+            callback({"step": self.progress.step, **figures}, self.state)
 
     def _divergence(self) -> InputError:
         latest = self.checkpoints.latest
@@ -196,15 +229,24 @@ class Trainer:
             self.work.check_lock()
             self.metrics.upload()
             params, *rest = self.state
-            self.checkpoints.save(step, params, tuple(rest), dataclasses.asdict(self.progress))
+            progress = dataclasses.asdict(self.progress)
+            self.checkpoints.save(step, Checkpoint(params, tuple(rest), progress, self.selection.to_json()))
 
     def _validate(self, data: Prepared) -> None:
-        if not (examples := data.examples("valid")):
+        step, sets = self.progress.step, data.sets("valid")
+        if not sets:
             return
-        log.info("step %d: validating", self.progress.step)
+        log.info("step %d: validating", step)
         with self.stopwatch.measure("validation"):
-            translator = Translator(self.config, data.vocabulary, parallel.to_host(self.state.params))
-            figures = validate(translator, examples, self.signals)
-        self.metrics.write(self.progress.step, figures)
-        shown = (f"{name.replace('_', ' ')} {value:.2f}" for name, value in figures.items() if "lines" not in name)
-        log.info("step %d: %s", self.progress.step, ", ".join(shown))
+            translator = Translator(
+                self.config, data.vocabulary, parallel.to_host(self.state.params), self.custom.model
+            )
+            by_set = {each.name: validate_set(translator, data, each, self.signals) for each in sets}
+        first = by_set[sets[0].name]
+        if step > 0:
+            self.selection.add(step, first)
+        named = {f"{key}/{name}": value for name, figures in by_set.items() for key, value in figures.items()}
+        self._report(first | named if len(sets) > 1 else first)
+        for name, figures in by_set.items():
+            shown = (f"{key.replace('_', ' ')} {value:.2f}" for key, value in figures.items() if key != "valid_lines")
+            log.info("step %d%s: %s", step, f", {name}" if len(sets) > 1 else "", ", ".join(shown))

@@ -5,11 +5,25 @@ import jax.numpy as jnp
 import optax
 
 from t2t_jax.config import Config
+from t2t_jax.errors import InputError
 from t2t_jax.model.transformer import Params
+from t2t_jax.training.freezing import freeze
 
 
 def paper_schedule(d_model: int, warmup_steps: int = 4000) -> optax.Schedule:
-    """Equation 3, as a function of the number of updates made so far."""
+    """Equation 3: d_model^-0.5 · min(step^-0.5, step · warmup_steps^-1.5).
+
+    Args:
+        d_model: The model's width.
+        warmup_steps: The step at which the rate peaks.
+
+    Returns:
+        An optax schedule: a function from the number of updates made so far to the rate of the next.
+
+    Examples:
+        >>> f"{paper_schedule(d_model=512)(3999):.3e}"
+        '6.988e-04'
+    """
 
     def rate(count: jax.typing.ArrayLike) -> jax.Array:
         step = jnp.asarray(count, jnp.float32) + 1
@@ -26,30 +40,59 @@ def make_schedule(config: Config) -> optax.Schedule:
     peak = train.learning_rate or paper_peak
     if train.schedule == "inverse_sqrt":
         return lambda count: paper(count) * (peak / paper_peak)
-    decay_steps = max(1, train.steps - train.warmup_steps)
-    return lambda count: peak * jnp.minimum((count + 1) / train.warmup_steps, (train.steps - count) / decay_steps)
+
+    def linear(count: jax.typing.ArrayLike) -> jax.Array:
+        rise = (count + 1) / train.warmup_steps
+        fall = (train.steps - count) / max(1, train.steps - train.warmup_steps)
+        return peak * jnp.maximum(0, jnp.minimum(rise, fall))
+
+    return linear
 
 
 def make_optimizer(config: Config) -> optax.GradientTransformation:
-    """The paper's Adam; or Muon for the layers' matrices, with Adam for the rest."""
-    train, schedule = config.train, make_schedule(config)
-    adam = optax.adamw(
-        schedule,
+    """Returns the optax optimizer that `config.train` describes, with its schedule, clipping and freezing."""
+    if config.train.optimizer == "custom":
+        raise InputError("train.optimizer is 'custom', so the config does not say what it is")
+    return clip_and_freeze(_adam(config) if config.train.optimizer == "adam" else _muon(config), config)
+
+
+def clip_and_freeze(optimizer: optax.GradientTransformation, config: Config) -> optax.GradientTransformation:
+    """Applies `train.max_grad_norm` and `train.freeze`. The state stays that of `optimizer`, so both may change."""
+    if config.train.max_grad_norm:
+        clip, inner = optax.clip_by_global_norm(config.train.max_grad_norm), optimizer
+
+        def update(gradients: Params, state: optax.OptState, params: Params | None = None) -> tuple:
+            clipped, _ = clip.update(gradients, optax.EmptyState())
+            return inner.update(clipped, state, params)
+
+        optimizer = optax.GradientTransformation(inner.init, update)
+    return freeze(optimizer, config.train.freeze) if config.train.freeze else optimizer
+
+
+def _adam(config: Config) -> optax.GradientTransformation:
+    """The paper's optimizer. Any weight decay is on matrices alone."""
+    train = config.train
+    return optax.adamw(
+        make_schedule(config),
         train.adam_b1,
         train.adam_b2,
         train.adam_epsilon,
         weight_decay=train.weight_decay,
         mask=lambda params: jax.tree.map(lambda x: jnp.ndim(x) == 2, params),
     )
-    if train.optimizer == "adam":
-        return adam
+
+
+def _muon(config: Config) -> optax.GradientTransformation:
+    """Muon for the layers' matrices, and Adam for the rest."""
 
     def labels(params: Params) -> Params:
         return jax.tree.map_with_path(lambda path, _: "muon" if path[-1].key == "kernel" else "adam", params)
 
-    # consistent_rms gives Muon's updates the size of Adam's, so that one rate serves both.
-    # With "aol" preconditioning, three Newton-Schulz steps train as well as the usual five.
     muon = optax.contrib.muon(
-        schedule, ns_steps=3, preconditioning="aol", weight_decay=train.weight_decay, consistent_rms=0.2
+        make_schedule(config),
+        ns_steps=3,  # with this preconditioning, they train as well as the usual five
+        preconditioning="aol",
+        weight_decay=config.train.weight_decay,
+        consistent_rms=0.2,  # gives its updates the size of Adam's, so that one rate serves both
     )
-    return optax.partition({"muon": muon, "adam": adam}, labels)
+    return optax.partition({"muon": muon, "adam": _adam(config)}, labels)

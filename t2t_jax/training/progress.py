@@ -34,6 +34,7 @@ class Progress:
     cursor: Cursor = dataclasses.field(default_factory=Cursor)
     target_tokens: int = 0
     seconds: float = 0.0  # spent on updates, so without compiling, validating and saving
+    wall_seconds: float = 0.0  # with those, over all starts
     skipped: int = 0
     skipped_in_a_row: int = 0
     unlogged: Totals = dataclasses.field(default_factory=Totals)  # since the last line of the log

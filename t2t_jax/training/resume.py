@@ -4,6 +4,7 @@ import logging
 
 from t2t_jax import files
 from t2t_jax.config import Config, Role, role_of, roles
+from t2t_jax.data.sources import is_named, training_weights
 from t2t_jax.errors import InputError
 from t2t_jax.storage.work_folder import WorkFolder
 from t2t_jax.text.languages import same_direction
@@ -32,16 +33,28 @@ def check_resume(config: Config, work: WorkFolder) -> None:
     before, now = stored.data.languages, config.data.languages
     if not (before and now) or same_direction(before, now):  # the languages are only named, or spelled otherwise
         changes.pop("data.langs", None)
+    if stored.model.custom and config.model.custom:  # only a label, which changes when a class is renamed
+        changes.pop("model.custom", None)
     if fixed := changes_of(roles.FIXED_BY_CHECKPOINTS):
         raise InputError(f"{work.root}: cannot resume, because {fixed}")
     reached = max(saved_steps[-1], finished_step(work) or 0)
     if config.train.steps < reached:
         raise InputError(f"{work.root}: is already at step {reached}, past train.steps = {config.train.steps}")
-    if config.train.steps == reached and (late := changes_of(roles.FIXED_ONCE_FINISHED)):
-        raise InputError(f"{work.root}: has finished, but {late}; choose another --workdir")
+    recipe_changes = [text for text in (changes_of(roles.FIXED_ONCE_FINISHED), _weights_change(stored, config)) if text]
+    has_stopped_early = finished_step(work) is not None and not changes_of((Role.DURATION,))
+    if recipe_changes and (config.train.steps == reached or has_stopped_early):
+        raise InputError(f"{work.root}: has finished, but {'; '.join(recipe_changes)}; choose another --workdir")
+    if change := _weights_change(stored, config):
+        log.warning(change)
     for key, change in changes.items():
         if role_of(key) not in roles.NAME_THE_TEXT:  # the data step looks at the text itself
             log.log(logging.INFO if role_of(key) is Role.RUNTIME else logging.WARNING, change)
+
+
+def _weights_change(stored: Config, config: Config) -> str:
+    before, now = training_weights(stored.data), training_weights(config.data)
+    both_name_data = is_named(stored.data) and is_named(config.data)
+    return f"the corpora's weights were {before} and are now {now}" if both_name_data and before != now else ""
 
 
 def finished_step(work: WorkFolder) -> int | None:

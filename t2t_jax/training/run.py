@@ -2,33 +2,35 @@
 
 import contextlib
 import logging
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any
 
-import jax
+import optax
 
 from t2t_jax import files, parallel
 from t2t_jax.config import Config, Role, settings_with
 from t2t_jax.data.prepare import prepare_corpus
 from t2t_jax.data.prepared import MANIFEST, Prepared, token_digests
 from t2t_jax.data.summary import describe
+from t2t_jax.errors import InputError
 from t2t_jax.inference.translator import Translator
-from t2t_jax.model.cost import count_parameters, update_flops
+from t2t_jax.model.transformer import param_shapes
+from t2t_jax.model.variant import ModelMaker, build_model
 from t2t_jax.parallel.compile_cache import disable_cache_if_unsafe
-from t2t_jax.storage.loading import load_average, load_model
+from t2t_jax.storage.loading import load_model
 from t2t_jax.storage.model_folder import CONFIG, Trained, read_model, save_model
-from t2t_jax.storage.work_folder import Output, WorkFolder
+from t2t_jax.storage.work_folder import WorkFolder
 from t2t_jax.tasks import task_for
 from t2t_jax.training import hosts
+from t2t_jax.training.custom import Callback, Custom, adopt_model_settings, record_custom
+from t2t_jax.training.final_model import FinalModel, choose_final_model
+from t2t_jax.training.freezing import frozen_mask
 from t2t_jax.training.inheritance import inherit_from_data, inherit_from_model
 from t2t_jax.training.layout import memory_advice, settle_for_devices
+from t2t_jax.training.objective import Objective
 from t2t_jax.training.profiler import profiled_steps
+from t2t_jax.training.results import write_results
 from t2t_jax.training.resume import check_resume, finished_step
-from t2t_jax.training.signals import Signals
-from t2t_jax.training.validation import share_among_hosts
-
-if TYPE_CHECKING:
-    from t2t_jax.training.loop import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -71,6 +73,10 @@ def train(
     test: bool = True,
     profile: tuple[int, int] | None = None,
     on_data_ready: Callable[[], None] | None = None,
+    model: ModelMaker | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    objective: Objective | None = None,
+    callbacks: Sequence[Callback] = (),
 ) -> dict[str, Any]:
     """Prepares the data, trains or resumes on all devices, writes `workdir/model`, and scores the test set.
 
@@ -83,6 +89,13 @@ def train(
         test: Whether to score the test set.
         profile: The first and last step to write a JAX trace of, in `workdir/profile`.
         on_data_ready: Called on every host between the data step and training.
+        model: A `Transformer` with parts of your own, whose `vocab_size` is replaced by the vocabulary's; or a
+            function from (`ModelConfig`, vocabulary size) to one. `load` and any later `train` need it again.
+        optimizer: An optax optimizer in place of the config's. `train.max_grad_norm` and `train.freeze` still apply.
+        objective: A function from (model, params, micro-batch, dropout key) to `LossSums`, in place of the
+            cross-entropy. The gradient is that of its summed `loss` over its summed `tokens`.
+        callbacks: Functions of (metrics, `TrainState`), called on every host for each line of the log. The next
+            update reuses the state's memory, so copy what you want to keep.
 
     Returns:
         What it writes to `results.json`: the test scores, and the run's tokens, time and FLOPs.
@@ -93,12 +106,15 @@ def train(
     log.info(parallel.describe_devices())  # launch/tpu.sh takes an error before this line for one of set-up
     disable_cache_if_unsafe()
     work, profiled = WorkFolder(workdir), profiled_steps(profile, config.train.steps)
-    config, start = _complete_config(config, work, init_from)
+    custom = Custom(model, optimizer, objective, tuple(callbacks))
+    config, start = _complete_config(adopt_model_settings(config, model), work, init_from, model)
+    config = record_custom(config, custom)
+    _check_freezing(config, model)
     hosts.check_same_settings(config)
     settled = settle_for_devices(config)
 
-    def make_trainer() -> "Trainer":
-        return Trainer(settled, work, len(Prepared(work.data).vocabulary), start.params if start else None)
+    def make_trainer() -> Trainer:
+        return Trainer(settled, work, len(Prepared(work.data).vocabulary), start.params if start else None, custom)
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(memory_advice())
@@ -115,30 +131,46 @@ def train(
         data = Prepared(work.data)
         if on_data_ready:
             on_data_ready()
+        _check_selection(config, data)
         store, trainer = data.open_store(), trainer or make_trainer()
 
         has_model = parallel.on_first_host(lambda: _begin(config, work, data, trainer.progress.step))
         stack.enter_context(trainer.signals.caught())
         trainer.run(data, store, profiled)
-        params = read_model(work.model).params if has_model else load_average(work, config.train.average_last).params
+        if has_model:
+            final = FinalModel(read_model(work.model, model).params, files.read_json(work.results).get("model_steps"))
+        else:
+            final = choose_final_model(trainer, data)
         parallel.on_first_host(work.check_lock)
-        parallel.on_first_host(lambda: save_model(work.model, config, data.vocabulary, params))
-        translator = Translator(config, data.vocabulary, params)
-        scores = _test(translator, data, work, trainer.signals) if test else None
-        results = {"test": scores, "parameters": count_parameters(translator.model), **_effort(trainer)}
-        parallel.on_first_host(lambda: files.write_json(work.results, results))
+        parallel.on_first_host(lambda: save_model(work.model, config, data.vocabulary, final.params))
+        results = write_results(trainer, Translator(config, data.vocabulary, final.params, model), final, data, test)
         trainer.signals.check()
     return results
 
 
 def _complete_config(
-    config: Config, work: WorkFolder, init_from: files.PathLike | None
+    config: Config, work: WorkFolder, init_from: files.PathLike | None, model: ModelMaker | None = None
 ) -> tuple[Config, Trained | None]:
     config = inherit_from_data(config, work)
     if init_from is None:
         return config, None
-    start = load_model(files.path(init_from))
+    start = load_model(files.path(init_from), model)
     return inherit_from_model(config, start, init_from), start
+
+
+def _check_freezing(config: Config, model: ModelMaker | None) -> None:
+    if config.train.freeze:
+        frozen_mask(param_shapes(build_model(config.model, config.vocab.size, model)), config.train.freeze)
+
+
+def _check_selection(config: Config, data: Prepared) -> None:
+    select, offered = config.train.select, ["loss", *task_for(config).validation_scores]
+    if select != "last" and select.removeprefix("valid_") not in offered:
+        raise InputError(
+            f"train.select = {select!r}, but this task has {', '.join(f'valid_{name}' for name in offered)}"
+        )
+    if select != "last" and not data.sets("valid"):
+        raise InputError(f"train.select = {select!r} needs a validation set; give --valid, or raise data.holdout")
 
 
 def _prepare_data(
@@ -174,32 +206,3 @@ def _begin(config: Config, work: WorkFolder, data: Prepared, step: int) -> bool:
         work.results.unlink(missing_ok=True)
     work.store_config(config, token_digests(data.manifest))
     return has_model
-
-
-def _effort(trainer: "Trainer") -> dict[str, Any]:
-    progress = trainer.progress
-    return {
-        "devices": jax.device_count(),
-        "device_kind": jax.devices()[0].device_kind,
-        "steps": progress.step,
-        "skipped_updates": progress.skipped,
-        "target_tokens": progress.target_tokens,
-        "train_seconds": progress.seconds,
-        "train_flops": progress.step * update_flops(trainer.config, trainer.vocab_size),
-    }
-
-
-def _test(translator: Translator, data: Prepared, work: WorkFolder, signals: Signals) -> dict[str, Any] | None:
-    examples = data.examples("test")
-    if not examples:
-        return None
-    log.info("scoring the test set")
-    task = task_for(translator.config)
-    outputs = share_among_hosts(
-        lambda mine: task.predict(translator, [each.source for each in mine]), examples, signals
-    )
-    rows = [
-        Output(example.source, output, example.reference) for example, output in zip(examples, outputs, strict=True)
-    ]
-    parallel.on_first_host(lambda: work.write_test_outputs(rows))
-    return task.grade(translator.config, outputs, examples)

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
@@ -14,12 +13,14 @@ from t2t_jax import parallel
 from t2t_jax.batch import Batch, Tokens
 from t2t_jax.config import Config
 from t2t_jax.hardware import with_native_dtype
-from t2t_jax.model.transformer import Params, Transformer, init_params
+from t2t_jax.model.transformer import Params, init_params
+from t2t_jax.model.variant import build_model
 from t2t_jax.parallel import AXIS, REPLICATED, ROWS
+from t2t_jax.training.custom import STOCK, Custom
 from t2t_jax.training.layout import Layout
 from t2t_jax.training.loss import LossSums
 from t2t_jax.training.objective import choose_objective
-from t2t_jax.training.optimizer import make_optimizer
+from t2t_jax.training.optimizer import clip_and_freeze, make_optimizer
 from t2t_jax.training.step import TrainState, accumulate_gradients, apply_gradients, init_state
 
 Update = Callable[[TrainState, Batch], tuple[TrainState, LossSums]]
@@ -33,23 +34,16 @@ class Training(NamedTuple):
     shapes: TrainState  # with shardings
 
 
-def build_training(
-    config: Config,
-    vocab_size: int,
-    mesh: Mesh,
-    micro_batches: int,
-    *,
-    optimizer: optax.GradientTransformation | None = None,
-) -> Training:
+def build_training(config: Config, vocab_size: int, mesh: Mesh, micro_batches: int, custom: Custom = STOCK) -> Training:
     """`train_step` over global arrays, with a state that may be sharded.
 
     Each device gathers the weights once, works through its rows alone, and takes part in one reduction
     of the gradients, which leaves it with the part that it updates.
     """
     device, train = mesh.devices[0], config.train
-    model = Transformer(with_native_dtype(config.model, device), vocab_size)
-    objective = choose_objective(model, train.label_smoothing, device.platform)
-    optimizer = optimizer or make_optimizer(config)
+    model = build_model(with_native_dtype(config.model, device), vocab_size, custom.model)
+    objective = custom.objective or choose_objective(model, train.label_smoothing, device.platform)
+    optimizer = clip_and_freeze(custom.optimizer, config) if custom.optimizer else make_optimizer(config)
 
     def start(params: Params | None) -> TrainState:
         return init_state(params or init_params(model, jax.random.key(train.seed)), optimizer)

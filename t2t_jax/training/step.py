@@ -76,7 +76,9 @@ def accumulate_gradients(
 
     def loss(params: Params, batch: Batch, key: Array) -> tuple[Array, LossSums]:
         sums = objective(model, params, batch, key)
-        return sums.loss, sums
+        if not isinstance(sums, LossSums):
+            raise TypeError(f"an objective must return LossSums, not {type(sums).__name__}")
+        return sums.loss, jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), sums)
 
     gradient = jax.grad(loss, has_aux=True)
     if micro_batches == 1:

@@ -22,9 +22,13 @@ class Stopwatch:
         finally:
             self._seconds[activity] += time.monotonic() - start
 
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self._start
+
     def shares(self) -> dict[str, float]:
         """Such as {"input_share": 0.01, ...}."""
-        elapsed = time.monotonic() - self._start
+        elapsed = self.elapsed
         return {f"{activity}_share": seconds / elapsed for activity, seconds in self._seconds.items()}
 
     def describe(self) -> str:

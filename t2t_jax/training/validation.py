@@ -6,6 +6,8 @@ from typing import NamedTuple, TypeVar
 
 import jax
 
+from t2t_jax.config import Config
+from t2t_jax.data.prepared import EvalSet, Prepared
 from t2t_jax.data.sources import Example
 from t2t_jax.inference.translator import MAX_SCORED_TOKENS, Translator
 from t2t_jax.tasks import task_for
@@ -31,8 +33,14 @@ class _Outcome(NamedTuple):
     tokens: int  # in the reference
 
 
-def validate(translator: Translator, examples: Sequence[Example], signals: Signals) -> dict[str, float]:
+def config_for_set(config: Config, eval_set: EvalSet) -> Config:
+    """A set's own target language picks BLEU's tokeniser."""
+    return config.replace({"data.langs": eval_set.langs or config.data.langs})
+
+
+def validate_set(translator: Translator, data: Prepared, eval_set: EvalSet, signals: Signals) -> dict[str, float]:
     """The loss per token without smoothing, its perplexity, and the task's own scores."""
+    examples = data.examples(eval_set.key)
     task, encode = task_for(translator.config), translator.vocabulary.encode
 
     def work(mine: Sequence[Example]) -> list[_Outcome]:
@@ -44,7 +52,12 @@ def validate(translator: Translator, examples: Sequence[Example], signals: Signa
 
     outcomes = [_Outcome(*fields) for fields in share_among_hosts(work, examples, signals)]
     loss = -sum(outcome.log_prob for outcome in outcomes) / sum(outcome.tokens for outcome in outcomes)
-    scores = task.grade(translator.config, [outcome.output for outcome in outcomes], examples, style="sacrebleu")
+    scores = task.grade(
+        config_for_set(translator.config, eval_set),
+        [outcome.output for outcome in outcomes],
+        examples,
+        style="sacrebleu",
+    )
     figures = {"loss": loss, "perplexity": math.exp(min(loss, 700)), "lines": len(outcomes)}
-    figures |= {name: scores[name] for name in ("bleu", "chrf", "f1") if name in scores}
+    figures |= {name: scores[name] for name in task.validation_scores}
     return {f"valid_{name}": value for name, value in figures.items()}

@@ -13,7 +13,7 @@ import t2t_jax
 from t2t_jax import Config, InputError, Translator, pad
 from t2t_jax.data.demo import demo_pairs
 from t2t_jax.text.lines import read_lines
-from tests.support import SMALL, assert_close, logged, small_model, tiny_config, write_corpus
+from tests.support import SMALL, TINY, assert_close, logged, small_model, write_corpus
 
 SOURCES, TARGETS = map(list, zip(*demo_pairs("test"), strict=True))
 slow = pytest.mark.slow
@@ -214,7 +214,10 @@ def test_a_hugging_face_name_is_looked_up_in_the_hubs_cache(opus, tmp_path, monk
 @slow
 def test_fine_tuning_an_imported_model_lowers_its_loss(opus, tmp_path):
     (imported := t2t_jax.import_marian(opus)).save(tmp_path / "imported")
-    config = tiny_config(write_corpus(tmp_path, 200), "train.steps=40", "data.max_length=64")
+    settings = [setting for setting in TINY if not setting.startswith(("model.", "vocab."))]
+    config = t2t_jax.load_config("demo", [*settings, "train.steps=40"]).replace(
+        {"data.train": [write_corpus(tmp_path, 200)]}
+    )
     t2t_jax.train(config, tmp_path / "run", init_from=tmp_path / "imported")
     tuned = t2t_jax.load(tmp_path / "run")
     assert tuned.vocabulary.files == imported.vocabulary.files and len(logged(tmp_path / "run")) == 40

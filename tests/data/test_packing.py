@@ -20,7 +20,7 @@ def make_store(folder, count):
     """Each token of pair i is i, which needs ids of 32 bits."""
     rng = np.random.default_rng(0)
     write_store(folder, 70_000, [[[[i] * rng.integers(1, 9) for i in range(count)] for _ in range(2)]])
-    return TokenStore(folder, 70_000)
+    return TokenStore.open(folder, 70_000)
 
 
 @seeded
@@ -61,7 +61,7 @@ def test_each_epoch_has_each_pair_once_in_a_new_order_that_mixes_the_whole_corpu
 
 def test_each_sentence_of_a_row_starts_at_position_0(tmp_path):
     write_store(tmp_path, 99, [([[5, 6], [7]], [[8], [9, 10, 11]]), ([[1]], [[2]])])
-    source, target = build_batch(TokenStore(tmp_path, 99), [[1, 0], [], [2]], (4, 5))
+    source, target = build_batch(TokenStore.open(tmp_path, 99), [[1, 0], [], [2]], (4, 5))
     assert [x[0].tolist() for x in source] == [[7, 5, 6, 0], [1, 2, 2, 0], [0, 0, 1, 0]]
     assert [x[0].tolist() for x in target] == [[9, 10, 11, 8, 0], [1, 1, 1, 2, 0], [0, 1, 2, 0, 0]]
     assert target.segments[1:].sum(axis=1).tolist() == [0, 1] and target.ids[2, 0] == 2

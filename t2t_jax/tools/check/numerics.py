@@ -14,6 +14,7 @@ from t2t_jax.data.synthetic import random_batch
 from t2t_jax.inference.batching import Request, search_ids
 from t2t_jax.inference.programs import Search
 from t2t_jax.model.transformer import Params, Transformer, init_params
+from t2t_jax.training.custom import Custom
 from t2t_jax.training.objective import plain_objective
 from t2t_jax.training.sharded_step import build_training
 from t2t_jax.training.step import accumulate_gradients
@@ -44,7 +45,9 @@ class Comparison:
         }
         # A sub-layer that starts at zero would hide its kernels.
         self.config = config.replace(
-            depths | {"model.dropout": 0.0, "model.attention_dropout": 0.0, "model.init_scale": 1.0}
+            depths
+            | {"model.dropout": 0.0, "model.attention_dropout": 0.0, "model.init_scale": 1.0}
+            | {"train.max_grad_norm": None, "train.freeze": ()}
         )
         plain = self.config.replace({"model.dtype": "float32", "model.attention_kernel": "plain", "model.remat": False})
         self.reference = Transformer(plain.model, config.vocab.size)
@@ -66,7 +69,7 @@ class Comparison:
         # so that no gradient is lost in the rounding of its weight.
         batch = jax.tree.map(lambda x: np.tile(x, (jax.local_device_count(), 1)), rows)
         rate = 2.0**16
-        training = build_training(config, config.vocab.size, mesh, 1, optimizer=optax.sgd(rate))
+        training = build_training(config, config.vocab.size, mesh, 1, Custom(optimizer=optax.sgd(rate)))
         state, sums = training.step(training.start(self.params), parallel.from_hosts(batch, mesh))
         gradients = jax.tree.map(lambda old, new: (old - new) / rate, self.params, parallel.to_host(state.params))
         sums = jax.device_get(sums)

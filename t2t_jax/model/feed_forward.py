@@ -1,0 +1,32 @@
+"""The position-wise feed-forward block (paper, section 3.3)."""
+
+import functools
+from collections.abc import Callable
+
+import flax.linen as nn
+from jaxtyping import Array, Float
+
+from t2t_jax.config import ModelConfig
+from t2t_jax.kernels.relu import relu
+from t2t_jax.model.dense import Dense
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "relu": relu,
+    "swish": nn.swish,
+    "gelu": functools.partial(nn.gelu, approximate=False),
+}
+
+
+class FeedForward(nn.Module):
+    """Equation 2: max(0, xW₁ + b₁)W₂ + b₂."""
+
+    config: ModelConfig
+
+    def setup(self) -> None:
+        self.inner = Dense(self.config, self.config.d_ff)
+        self.output = Dense(self.config, self.config.d_model, scale=self.config.init_scale)
+
+    def __call__(self, x: Float[Array, "... D"]) -> Float[Array, "... D"]:
+        """Maps each vector of `x`, [..., D], on its own, to a vector of the same size."""
+        activation = ACTIVATIONS[self.config.activation]
+        return self.output(activation(self.inner(x)))

@@ -1,0 +1,137 @@
+"""The trainer's batches, for a training loop of one's own."""
+
+import logging
+import math
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from t2t_jax import files
+from t2t_jax.batch import Batch
+from t2t_jax.config import Config
+from t2t_jax.data import packing
+from t2t_jax.data.mixture import Mixture
+from t2t_jax.data.prepared import Prepared
+from t2t_jax.data.store import TokenStore
+from t2t_jax.data.vocab import Side, Vocabulary
+from t2t_jax.errors import InputError
+from t2t_jax.storage.work_folder import WorkFolder
+
+log = logging.getLogger(__name__)
+Sentences = Sequence[str] | Sequence[Sequence[int]]
+
+
+class Batches(Iterator[Batch]):
+    """An endless iterator of batches, which `batches` makes.
+
+    Attributes:
+        position: Three integers that say which batch comes next, on any number of hosts. Save them as you like,
+            and pass them to `batches` to go on from there. The first is the epoch.
+        vocabulary: That of the ids, or None if they were given without one.
+    """
+
+    def __init__(
+        self,
+        stream: Iterator[tuple[Batch, packing.Cursor]],
+        position: tuple[int, int, int],
+        vocabulary: Vocabulary | None,
+    ) -> None:
+        self._stream, self.position, self.vocabulary = stream, position, vocabulary
+
+    def __next__(self) -> Batch:
+        batch, self.position = next(self._stream)
+        return batch
+
+
+def batches(
+    data: files.PathLike | Sentences,
+    targets: Sentences | None = None,
+    *,
+    config: Config | None = None,
+    vocabulary: Vocabulary | None = None,
+    position: Sequence[int] = (0, 0, 0),
+    host: int = 0,
+    hosts: int = 1,
+) -> Batches:
+    """Shuffles pairs and packs them into rows, exactly as `train` does. It starts no JAX backend.
+
+    Args:
+        data: A work folder in which `prepare` or `train` has run, or a list of source sentences.
+        targets: The translations of those sentences. A sentence is text, or ids that end with the end token.
+        config: Gives `train.seed`, `train.batch_tokens` and the rows' lengths. By default it is the work
+            folder's, or for lists the paper's.
+        vocabulary: For sentences that are text.
+        position: The `position` of an earlier iterator, to go on from.
+        host: This host's number, from 0.
+        hosts: How many hosts share each batch. If they cannot share its rows equally, rows of padding are added.
+
+    Returns:
+        An endless iterator of this host's rows, as NumPy arrays of shape [rows, length]. Every epoch has each
+        pair once, unless the corpora have weights.
+
+    Examples:
+        >>> config = Config(data={"max_length": 8}, train={"batch_tokens": 8})
+        >>> next(batches([[5, 6, 0], [7, 0]], [[8, 0], [9, 0]], config=config)).target.segments.tolist()
+        [[1, 1, 2, 2, 0, 0, 0, 0]]
+    """
+    if not 0 <= host < hosts:
+        raise ValueError(f"host must be from 0 to hosts - 1, not {host} of {hosts}")
+    if len(position) != 3 or min(position) < 0:
+        raise ValueError(f"position must be the three integers of an iterator's `position`, not {position!r}")
+    mixture: Mixture | None = None
+    if isinstance(data, str | os.PathLike):
+        if targets is not None:
+            raise TypeError("with targets, data must be a list of source sentences, not one string")
+        work = WorkFolder(data)
+        config, prepared = config or work.stored_config(), Prepared(work.data)
+        store, vocabulary, mixture = prepared.open_store(), prepared.vocabulary, prepared.mixture()
+        _require_room(config, prepared)
+    else:
+        if targets is None:
+            raise TypeError("a list of source sentences needs a list of targets")
+        config = config or Config()
+        store = _store_in_memory(_ids(data, "source", vocabulary), _ids(targets, "target", vocabulary), config)
+    rows = math.ceil(config.rows_per_update / hosts)
+    cursor = packing.Cursor(*map(int, position))
+    stream = packing.batches(
+        store,
+        config.data.row_lengths,
+        config.rows_per_update,
+        config.train.seed,
+        cursor,
+        own_rows=range(host * rows, (host + 1) * rows),
+        mixture=mixture,
+    )
+    return Batches(stream, cursor, vocabulary)
+
+
+def _require_room(config: Config, prepared: Prepared) -> None:
+    for side, length in zip(("source", "target"), config.data.row_lengths, strict=True):
+        if (longest := prepared.report["train"][side]["length_percentiles"]["100"]) > length:
+            raise InputError(f"the config's rows have {length} tokens, but a prepared {side} sentence has {longest}")
+
+
+def _ids(sentences: Any, side: Side, vocabulary: Vocabulary | None) -> Sequence[Sequence[int]]:
+    if not any(isinstance(sentence, str) for sentence in sentences):
+        return sentences
+    if vocabulary is None:
+        raise TypeError("sentences that are text need a vocabulary; see t2t_jax.train_vocabulary")
+    return vocabulary.encode(sentences, side)
+
+
+def _store_in_memory(sources: Sequence[Sequence[int]], targets: Sequence[Sequence[int]], config: Config) -> TokenStore:
+    if len(sources) != len(targets):
+        raise InputError(f"there are {len(sources)} sources, but {len(targets)} targets")
+    source_limit, target_limit = config.data.row_lengths
+    pairs = [
+        (s, t)
+        for s, t in zip(sources, targets, strict=True)
+        if 0 < len(s) <= source_limit and 0 < len(t) <= target_limit
+    ]
+    if not pairs:
+        raise InputError(f"there is no pair with 1 to {source_limit} source and 1 to {target_limit} target tokens")
+    if len(pairs) < len(sources):
+        log.warning(
+            "%d pairs are left out, because they are empty or beyond data.max_length", len(sources) - len(pairs)
+        )
+    return TokenStore.in_memory([source for source, _ in pairs], [target for _, target in pairs])
