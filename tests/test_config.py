@@ -1,9 +1,10 @@
 import random
 
+import numpy as np
 import pytest
 
 from t2t_jax import Config, InputError, info, load_config
-from t2t_jax.config import presets
+from t2t_jax.config import Role, presets, role_of
 from t2t_jax.tools.info import describe
 
 
@@ -19,6 +20,8 @@ from t2t_jax.tools.info import describe
         ("model.num_heads=7", "num_heads must divide d_model"),
         ("train.keep_checkpoints=3", "average_last is 5, but keep_checkpoints keeps only 3"),
         ("decode.beam_size=9999", "less than or equal to 256"),
+        ("train.patience=3", "patience needs a figure to watch"),
+        ("data.corpora=[{files='a'}, {files='b', wieght=2}]", "data.corpora, table 2, wieght"),
         ("train.steps", "expected KEY=VALUE"),
     ],
 )
@@ -94,3 +97,19 @@ def test_fuzzed_overrides_give_a_config_or_a_message():
         except InputError:
             pass
     assert 0 < accepted < 1500
+
+
+def test_every_setting_has_one_role_and_every_role_a_setting():
+    assert {role_of(key) for key in Config().flat()} == set(Role)
+
+
+def test_numpy_numbers_count_as_numbers_and_one_override_needs_no_list():
+    config = Config(model={"d_model": np.int64(64), "dropout": np.float32(0.5)}).replace({"train.steps": np.array(7)})
+    assert (config.model.d_model, config.model.dropout, config.train.steps) == (64, 0.5, 7)
+    assert load_config("demo", "train.steps=7").train.steps == 7
+
+
+def test_info_prints_tables_of_corpora_that_read_back(tmp_path):
+    override = "data.corpora=[{files=['a b', 'c\"d'], weight=3, tag='bt'}, {files='e.tsv'}]"
+    (tmp_path / "same.toml").write_text(describe(info("demo", [override])))
+    assert load_config(tmp_path / "same.toml") == load_config("demo", [override])

@@ -14,7 +14,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 import t2t_jax
 from t2t_jax import parallel
 from t2t_jax.cli.parser import make_parser
-from tests.support import ROOT, assert_close, batch_of, finish, small_model, spawn
+from tests.support import ROOT, assert_close, batch_of, finish, small_model, spawn, write_corpus
 
 MODEL, PARAMS = small_model()
 BATCH = batch_of([3, 5, 2, 4])
@@ -53,20 +53,37 @@ def test_public_names_signatures_keys_and_flags_are_the_pinned_ones():
     assert [line for line in public_interface() if " = " not in line or line.partition(" = ")[0] in keys] == pinned
 
 
-def test_using_the_exports_starts_no_backend_changes_no_setting_and_loads_nothing_heavy():
+@pytest.mark.slow
+def test_using_the_exports_starts_no_backend_changes_no_setting_and_loads_nothing_heavy(trained, tmp_path):
     script = """
 import logging, os, sys, t2t_jax
 assert "jax" not in sys.modules and "numpy" not in sys.modules
 import jax, jax._src.xla_bridge as bridge
-before = dict(jax.config.values), dict(os.environ), list(logging.root.handlers)
+
+def settings():
+    return {key: jax.config.values[key] for key in keys}, dict(os.environ), list(logging.root.handlers)
+
+def heavy():
+    return sorted({"orbax", "tensorflow", "tensorflow_datasets", "matplotlib", "torch"} & set(sys.modules))
+
+keys, (trained, new, *corpus) = list(jax.config.values), sys.argv[1:]
+before = settings()
 for name in t2t_jax.__all__:
     getattr(t2t_jax, name)
-t2t_jax.Transformer(t2t_jax.load_config("base_ende").model, 100)
-assert not bridge.backends_are_initialized()
-assert before == ({key: jax.config.values[key] for key in before[0]}, dict(os.environ), logging.root.handlers)
-print([name for name in ("orbax", "tensorflow", "tensorflow_datasets", "matplotlib", "torch") if name in sys.modules])
+config = t2t_jax.load_config("finetune").replace({"data.train": [corpus]})
+assert t2t_jax.prepare(config, new, init_from=trained)["train"]["pairs"] == 18
+assert next(t2t_jax.batches(new)).source.ids.shape == (32, 128)
+assert t2t_jax.score_translations(["a b c d"], ["a b c d"])["bleu"] > 99
+assert t2t_jax.info("base_ende")["parameters"]
+assert not bridge.backends_are_initialized() and heavy() == [] and settings() == before
+
+assert t2t_jax.load(trained).score(["The dog"], ["Der Hund"])[0] < 0
+assert heavy() == [] and settings() == before
+t2t_jax.average(trained)
+print(heavy(), settings() == before)
 """
-    assert finish(spawn(program=("-c", script)))[0] == "[]\n"
+    arguments = trained, tmp_path / "new", *write_corpus(tmp_path, 20)
+    assert finish(spawn(*arguments, program=("-c", script)))[0] == "['orbax'] True\n"
 
 
 def everything(params, source, target):
@@ -126,8 +143,18 @@ def run_example(name, capsys):
     return capsys.readouterr().out
 
 
-def test_the_pmap_example_learns(capsys):
+def test_the_pmap_example_learns_from_the_trainers_batches(capsys):
     assert float(run_example("own_training_loop", capsys).split()[-1]) < 0.1
+
+
+@pytest.mark.slow
+def test_the_rotary_example_passes_the_check_trains_resumes_reloads_and_translates(
+    tmp_path, capsys, monkeypatch, caplog
+):
+    caplog.set_level("INFO", "t2t_jax")
+    monkeypatch.setattr("sys.argv", ["", str(tmp_path)])
+    assert run_example("rotary", capsys).splitlines()[-1] == "Der Hund hat die Katze gesehen."
+    assert "resuming from step 100" in caplog.text
 
 
 def test_the_classifier_example_learns(capsys):

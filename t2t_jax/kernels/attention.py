@@ -25,7 +25,7 @@ def why_not_fused(config: ModelConfig, row_lengths: tuple[int, int], device: Dev
     """What cuDNN's attention needs and this run lacks, if anything. The config's dtype must be settled."""
     capability = compute_capability(device)
     if capability is None:
-        return "needs a GPU of NVIDIA's"
+        return "needs a GPU from NVIDIA"
     if capability < (8, 0):
         return f"needs an A100 or a newer card, not a {device.device_kind}"
     if config.dtype != "bfloat16":

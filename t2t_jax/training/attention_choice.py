@@ -54,7 +54,7 @@ def choose_attention(config: Config) -> Choice:
     own = Trial(obstacle) if obstacle else try_fused_attention(config)
     trials = [Trial(*fields) for fields in parallel.gather(own)]
     if failures := [trial.failure for trial in trials if trial.failure]:
-        return Choice("plain", f"cuDNN's {failures[0]}", fused_is_broken=not obstacle)
+        return Choice("plain", f"cuDNN's kernel {failures[0]}", fused_is_broken=not obstacle)
     # The slowest host sets the pace.
     fused, plain = max(trial.fused_seconds for trial in trials), max(trial.plain_seconds for trial in trials)
     kernel = "cudnn" if wanted == "cudnn" or fused < plain else "plain"

@@ -110,6 +110,7 @@ def train(
     config, start = _complete_config(adopt_model_settings(config, model), work, init_from, model)
     config = record_custom(config, custom)
     _check_freezing(config, model)
+    _check_selection(config)
     hosts.check_same_settings(config)
     settled = settle_for_devices(config)
 
@@ -131,7 +132,8 @@ def train(
         data = Prepared(work.data)
         if on_data_ready:
             on_data_ready()
-        _check_selection(config, data)
+        if config.train.select != "last" and not data.sets("valid"):
+            raise InputError("train.select needs a validation set; give --valid, or raise data.holdout")
         store, trainer = data.open_store(), trainer or make_trainer()
 
         has_model = parallel.on_first_host(lambda: _begin(config, work, data, trainer.progress.step))
@@ -163,14 +165,12 @@ def _check_freezing(config: Config, model: ModelMaker | None) -> None:
         frozen_mask(param_shapes(build_model(config.model, config.vocab.size, model)), config.train.freeze)
 
 
-def _check_selection(config: Config, data: Prepared) -> None:
+def _check_selection(config: Config) -> None:
     select, offered = config.train.select, ["loss", *task_for(config).validation_scores]
     if select != "last" and select.removeprefix("valid_") not in offered:
         raise InputError(
             f"train.select = {select!r}, but this task has {', '.join(f'valid_{name}' for name in offered)}"
         )
-    if select != "last" and not data.sets("valid"):
-        raise InputError(f"train.select = {select!r} needs a validation set; give --valid, or raise data.holdout")
 
 
 def _prepare_data(

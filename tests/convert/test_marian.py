@@ -5,8 +5,10 @@ import json
 import shutil
 import sys
 
+import jax
 import numpy as np
 import pytest
+import safetensors.numpy
 import sentencepiece
 
 import t2t_jax
@@ -265,3 +267,83 @@ def test_ctranslate2_scores_other_architectures_alike(translator, tmp_path, sett
     assert [sum(result.log_probs) for result in results] == pytest.approx(
         ours.score(SOURCES[:2], TARGETS[:2]), abs=1e-3
     )
+
+
+def test_an_exporter_refuses_a_parameter_or_a_setting_that_it_has_no_place_for(translator, tmp_path):
+    ours = random_translator(translator.vocabulary)
+    ours.params = ours.params | {"gate": {"kernel": np.ones(3)}}
+    with pytest.raises(InputError, match="no place for the parameter gate/kernel"):
+        ours.export(tmp_path / "out", "transformers")
+    ours.config = ours.config.replace({"model.custom": "attention=Rotary"})
+    for format in ("transformers", "ctranslate2"):
+        with pytest.raises(InputError, match=r"cannot express model\.custom = attention=Rotary"):
+            ours.export(tmp_path / "out", format)
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("alpha", [0.0, 1.3])
+def test_a_power_penalty_survives_export_and_import(translator, tmp_path, alpha):
+    config = translator.config.replace({"decode.length_penalty": "power", "decode.alpha": alpha})
+    Translator(config, translator.vocabulary, translator.params).export(tmp_path, "transformers")
+    assert t2t_jax.import_marian(tmp_path).config.decode.alpha == alpha
+
+
+def test_a_stray_output_projection_in_a_tied_checkpoint_is_left_out_with_a_warning(exported, tmp_path, caplog):
+    file = shutil.copytree(exported, tmp_path / "m") / "model.safetensors"
+    tensors = safetensors.numpy.load_file(file)
+    safetensors.numpy.save_file(tensors | {"lm_head.weight": tensors["model.shared.weight"] + 1}, file)
+    assert_close(t2t_jax.import_marian(file.parent).params, t2t_jax.import_marian(exported).params, atol=0)
+    assert "lm_head.weight is left out" in caplog.text
+
+
+@slow
+def test_adding_a_constant_to_all_real_logits_of_an_imported_model_changes_no_score(exported):
+    def scores(shift):
+        imported = t2t_jax.import_marian(exported)
+        params = jax.tree.map(np.array, imported.params)
+        params["embedding"]["bias"][:] = shift
+        params["embedding"]["bias"][-1] = 0  # <pad>'s, as in OPUS-MT
+        shifted = Translator(imported.config, imported.vocabulary, params)
+        return shifted.score(SOURCES[:2], TARGETS[1:3]), [best.score for (best,) in shifted.search(SOURCES[:2])]
+
+    assert_close(scores(-30), scores(0), atol=1e-3)
+
+
+@slow
+def test_an_imported_models_beam_scores_are_those_of_transformers_with_renormalised_logits(transformers, opus):
+    ours, (tokenizer, model) = t2t_jax.import_marian(opus), load_peer(transformers, opus)
+    options = {"num_beams": 3, "max_new_tokens": 6, "forced_eos_token_id": None, "length_penalty": 0.0}
+    options |= {"renormalize_logits": True, "output_scores": True, "return_dict_in_generate": True}
+    for source in SOURCES[:3]:
+        output = model.generate(**tokenizer([source], return_tensors="pt"), **options)
+        [log_prob] = ours.score_ids(ours.vocabulary.encode([source]), [output.sequences[0, 1:].tolist()])
+        assert log_prob == pytest.approx(float(output.sequences_scores[0]), abs=1e-3)
+    [[best]] = ours.search(SOURCES[:1])
+    assert best.log_prob == pytest.approx(ours.score_ids(ours.vocabulary.encode(SOURCES[:1]), [best.ids])[0], abs=1e-3)
+
+
+@slow
+def test_a_connection_that_is_lost_during_an_import_is_called_a_failed_download(exported, tmp_path, monkeypatch):
+    hub = pytest.importorskip("huggingface_hub")
+
+    def download(name, file):
+        if file != "config.json":
+            raise hub.errors.LocalEntryNotFoundError("offline") from ConnectionError("Connection reset by peer")
+        return exported / file
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(hub, "hf_hub_download", download)
+    with pytest.raises(InputError, match=r"the download of source\.spm failed \(Connection reset by peer\)"):
+        t2t_jax.import_marian("local/opus")
+
+
+@slow
+def test_export_keeps_the_tags_of_a_multilingual_model(transformers, tmp_path):
+    ours = random_translator(t2t_jax.train_vocabulary(SOURCES + TARGETS, 400, [">>de<<", ">>fr<<", "<bt>"]))
+    sources = [f">>de<< {SOURCES[0]}", f">>fr<< <bt> {SOURCES[1]}"]
+    ours.export(tmp_path / "hf", "transformers")
+    assert_parity(transformers, tmp_path / "hf", ours, sources, TARGETS[:2])
+    assert t2t_jax.import_marian(tmp_path / "hf").translate(SOURCES[:1], to="de") == ours.translate(sources[:1])
+    peer, source, target = run_ctranslate2(ours, tmp_path / "ct2")
+    results = peer.score_batch(source.encode(sources, out_type=str), target.encode(TARGETS[:2], out_type=str))
+    assert [sum(result.log_probs) for result in results] == pytest.approx(ours.score(sources, TARGETS[:2]), abs=1e-3)

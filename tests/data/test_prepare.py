@@ -130,7 +130,8 @@ def test_the_report_warns_of_misalignment_identical_sides_and_test_overlap(tmp_p
     lengths = np.random.default_rng(0).integers(1, 25, 1001)
     pairs = [("a " * lengths[i], "x " * lengths[i + (i >= 500)]) for i in range(1000)]
     sound = prepare(write_corpus(tmp_path, pairs[:500]), tmp_path / "sound")["train"]
-    assert sound["warnings"] == [] and sound["source"]["tokens_per_word"] == 1
+    [only_warning] = sound["warnings"]
+    assert "476 pairs are repeats" in only_warning and sound["source"]["tokens_per_word"] == 1
     assert sound["source"]["length_percentiles"]["100"] == 25 and len(sound["samples"]) == 3
 
     test = write_corpus(tmp_path, [("new", "neu"), pairs[7], ("", ""), ("A title", " ")], "test")

@@ -197,3 +197,11 @@ def test_constrained_search_gives_balanced_trees_over_the_right_number_of_words(
 def test_a_wrong_argument_is_named(options, message):
     with pytest.raises(ValueError, match=message):
         search(toy(1), [4], 2, **options)
+
+
+def test_numpy_arrays_and_integers_serve_outside_jit_too():
+    tables, limits = toy(4), np.int64([3, 5, 2, 5])
+    state, numbers = (tables, np.zeros((4, 2), np.int32)), {"max_length": 5, "eos_id": EOS, "beam_size": 2}
+    options = {name: np.int64(value) for name, value in numbers.items()} | {"shrink_to": np.array([2])}
+    found = beam_search(step, state, limits, reorder=reorder, banned_ids=np.array([], int), **options)
+    np.testing.assert_array_equal(found.ids, search(tables, limits.tolist(), 2).ids)

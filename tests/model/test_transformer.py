@@ -1,4 +1,5 @@
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -81,10 +82,41 @@ def test_initial_weights_are_glorot_with_embeddings_of_the_papers_scale():
     assert np.abs(block["output"]["kernel"]).max() == pytest.approx(limit / 2, rel=0.01)
 
 
-def test_attention_equals_jaxs_own():
+def test_the_model_attends_through_equation_1_which_equals_jaxs_own_in_value_and_gradient(monkeypatch):
     q, k, v = np.random.default_rng(0).normal(size=(3, 2, 5, 4, 8)).astype(np.float32)
-    ours = t2t_jax.scaled_dot_product_attention(*(x.swapaxes(1, 2) for x in (q, k, v)), np.tri(5, dtype=bool))
-    assert_close(ours.swapaxes(1, 2), jax.nn.dot_product_attention(q, k, v, is_causal=True))
+
+    def ours(*arrays):
+        return t2t_jax.scaled_dot_product_attention(
+            *(x.swapaxes(1, 2) for x in arrays), np.tri(5, dtype=bool)
+        ).swapaxes(1, 2)
+
+    def value_and_gradients(function):
+        value, backward = jax.vjp(function, q, k, v)
+        return value, backward(jnp.cos(value))
+
+    theirs = functools.partial(jax.nn.dot_product_attention, is_causal=True)
+    assert_close(*(jax.jit(value_and_gradients, static_argnums=0)(function) for function in (ours, theirs)))
+    equation_1 = mock.Mock(wraps=t2t_jax.scaled_dot_product_attention)
+    monkeypatch.setattr("t2t_jax.model.attention.scaled_dot_product_attention", equation_1)
+    model, params = small_model(num_layers=2)
+    jax.eval_shape(lambda: model.apply({"params": params}, *batch_of([3])))
+    assert equation_1.call_count == 2 * 3
+
+
+def test_a_mask_without_an_axis_of_rows_is_not_taken_for_one_of_heads():
+    model, params = small_model()
+    layer, x = t2t_jax.MultiHeadAttention(model.config), np.float32(np.random.default_rng(0).normal(size=(1, 2, 16)))
+    run = jax.jit(lambda mask: layer.apply({"params": params["encoder_0"]["self_attention"]}, x, x, mask))
+    assert_close(run(np.tri(2, dtype=bool)), run(np.tri(2, dtype=bool)[None]), atol=0)
+
+
+def test_a_step_beyond_the_cache_is_an_error_or_under_jit_nan():
+    model, params = small_model()
+    cache = jax.jit(lambda: model.apply({"params": params}, pad([[1, 0]]), 2, method="start"))()
+    step = functools.partial(model.apply, {"params": params}, cache, np.int32([[3]]), method="step")
+    with pytest.raises(ValueError, match="position is 2, but the cache has room for 2 steps"):
+        step(2)
+    assert [np.isnan(jax.jit(step)(position)[0]).all() for position in (1, 2, -1)] == [False, True, True]
 
 
 @pytest.mark.parametrize(("preset", "count"), [("base_ende", 63_045_632), ("big_ende", 214_171_648)])

@@ -34,6 +34,20 @@ def test_a_stored_run_goes_on_as_it_would_have(expected, optimizer, caplog):
     assert_close(list(logged(Path(optimizer)).values()), expected["losses"][optimizer], atol=1e-3)
 
 
+def test_a_stored_corpus_is_not_prepared_again_although_settings_have_been_added_since(expected, monkeypatch):
+    config, manifest = WorkFolder("adam").stored_config(), Path("adam/data/manifest.json").read_bytes()
+    assert set(config.data.model_dump()) > set(json.loads(manifest)["sources"])
+    monkeypatch.setattr("t2t_jax.data.prepare.build_corpus", None)
+    assert t2t_jax.prepare(config, "adam")["train"] == json.loads(manifest)["train"]
+    assert Path("adam/data/manifest.json").read_bytes() == manifest
+
+
+def test_a_stored_run_whose_data_was_deleted_gets_the_same_tokens_again(expected):
+    shutil.rmtree("adam/data")
+    t2t_jax.prepare(WorkFolder("adam").stored_config(), "adam")
+    assert Path("adam/data/source.ids").read_bytes() == Path("muon/data/source.ids").read_bytes()
+
+
 def test_a_newer_work_folder_is_refused_by_name(expected):
     config, file = WorkFolder("adam").stored_config(), Path("adam/config.json")
     file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": FORMAT_VERSION + 1}))

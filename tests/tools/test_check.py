@@ -39,7 +39,7 @@ def test_check_passes_on_a_sound_machine_and_leaves_nothing_behind(cli, tmp_path
 def test_check_fails_with_status_1_on_a_broken_kernel(cli, monkeypatch):
     cudnn.pretend(monkeypatch, "ignores the mask")
     printed = cli("check", "demo", *FLAGS, "--set=model.dtype=bfloat16", status=1).out
-    assert "FAILED attention: plain (cuDNN's gives other results" in printed and printed.count("\nok ") == 5
+    assert "FAILED attention: plain (cuDNN's kernel gives other results" in printed and printed.count("\nok ") == 5
 
 
 @pytest.mark.slow

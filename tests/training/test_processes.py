@@ -10,9 +10,11 @@ import socket
 import pytest
 
 import t2t_jax
+from t2t_jax.data.demo import demo_pairs
 from t2t_jax.storage.checkpoints import saved_steps
 from tests.bucket import serve_bucket
 from tests.support import (
+    TINY,
     assert_close,
     assert_same_run,
     finish,
@@ -232,3 +234,53 @@ def test_a_terminal_gets_a_progress_bar_in_place_of_log_lines(command, tmp_path)
     assert process.communicate() and process.returncode == 0
     assert "━".encode() in shown and b"tokens/s" in shown and b"step 1/90" not in shown
     assert t2t_jax.info(tmp_path)["config"]["train"]["steps"] == 90
+
+
+@pytest.fixture(scope="module")
+def practitioner(command, tmp_path_factory):
+    """A command with weights, selection and patience on, at a rate so high that it stops early; and its run."""
+    folder = tmp_path_factory.mktemp("practitioner")
+    reversed_pairs = [(source, " ".join(target.split()[::-1])) for source, target in demo_pairs("test")[:13]]
+    table = json.dumps(write_corpus(folder, reversed_pairs, "extra"))
+    settings = f"data.corpora=[{{files={table}, weight=30}}]", "train.select=valid_loss", "train.patience=3"
+    settings += "train.steps=900", "train.eval_every=15", "train.checkpoint_every=40", "train.learning_rate=0.05"
+    finish(spawn(*command(folder / "run", *settings)))
+    assert json.loads((folder / "run" / "results.json").read_text())["stopped_early"]
+    return lambda workdir: command(workdir, *settings), folder / "run"
+
+
+def test_with_weights_selection_and_patience_a_killed_run_ends_with_the_same_bits(practitioner, tmp_path):
+    command, undisturbed = practitioner
+    last = max(logged(undisturbed))
+    for line in ("step 20/", f"step {last - 15}: valid loss", f"step {last}: validating"):
+        wait_for_line(process := spawn(*command(tmp_path)), line)
+        process.kill()
+        finish(process, -signal.SIGKILL)
+    finish(spawn(*command(tmp_path)))
+    assert_same_run(tmp_path, undisturbed)
+    assert logged(tmp_path, "valid_loss") == logged(undisturbed, "valid_loss")
+
+
+def test_a_mixture_that_two_hosts_saved_under_brackets_goes_on_with_the_same_batch_on_one(practitioner, tmp_path):
+    command, undisturbed = practitioner
+    first, second = hosts(*[command(workdir := tmp_path / "[two]")] * 2)
+    wait_for_line(second, "step 17/")
+    second.terminate()
+    for process in (first, second):
+        finish(process, 143)
+    assert "resuming from step" in finish(spawn(*command(workdir)))[1]
+    tokens, expected = (list(logged(run, "target_tokens").values())[:45] for run in (workdir, undisturbed))
+    assert tokens == expected and len(tokens) == 45
+
+
+def test_check_runs_on_two_hosts_with_a_shared_folder(tmp_path):
+    args = (
+        "check",
+        "demo",
+        *(f"--set={x}" for x in (*TINY, "train.shard_optimizer=true")),
+        "--workdir",
+        tmp_path,
+        "--json",
+    )
+    first, second = (finish(process)[0] for process in hosts(args, args))
+    assert json.loads(first)["ok"] and json.loads(first)["machine"]["hosts"] == 2 and "checks" not in second

@@ -20,23 +20,6 @@ from t2t_jax.training import loop, stopwatch
 from tests.support import assert_close, assert_same_run, logged, tiny_command, tiny_config, weights, write_corpus
 
 
-@pytest.fixture(scope="module")
-def corpus(tmp_path_factory):
-    return write_corpus(tmp_path_factory.mktemp("corpus"), 100)
-
-
-@pytest.fixture(scope="module")
-def finished(tmp_path_factory, corpus):
-    folder = tmp_path_factory.mktemp("finished")
-    t2t_jax.train(tiny_config(corpus), folder)
-    return folder
-
-
-@pytest.fixture
-def copy(finished, tmp_path):
-    return shutil.copytree(finished, tmp_path / "copy")
-
-
 def tamper(monkeypatch, change):
     """Puts `change(real step, state, batch)` in the place of the trainer's step."""
     compile_update = loop.compile_update

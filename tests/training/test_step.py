@@ -1,16 +1,18 @@
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax.traverse_util import flatten_dict
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import t2t_jax
 from t2t_jax import Batch, Config, cross_entropy, init_state, load_config, pad, parallel, train_step
 from t2t_jax.training.layout import choose_layout
-from t2t_jax.training.optimizer import make_schedule
+from t2t_jax.training.optimizer import clip_and_freeze, make_schedule
 from t2t_jax.training.sharded_step import build_training
 from tests.support import SMALL, V, assert_close, batch_of, sentences, small_model
 
@@ -47,9 +49,9 @@ def test_the_schedule_is_equation_3():
         assert rates == pytest.approx([6.988e-4 / 4000, 6.988e-4, 6.988e-4 / 2], rel=1e-3)
 
 
-def test_the_linear_schedule_rises_to_the_rate_and_falls_towards_zero():
+def test_the_linear_schedule_rises_to_the_rate_falls_to_zero_and_stays_there():
     schedule = make_schedule(load_config("demo", ["train.steps=6", "train.warmup_steps=2", "train.learning_rate=1"]))
-    assert [float(schedule(count)) for count in range(6)] == [0.5, 1, 1, 0.75, 0.5, 0.25]
+    assert [float(schedule(count)) for count in range(9)] == [0.5, 1, 1, 0.75, 0.5, 0.25, 0, 0, 0]
 
 
 def test_the_default_optimizer_is_the_papers_adam():
@@ -151,3 +153,34 @@ def test_weight_decay_shrinks_matrices_by_rate_times_decay_and_leaves_biases_and
     params = {"embedding": PARAMS["embedding"], "layer": PARAMS["encoder_0"]["feed_forward"]}
     updates, _ = jax.jit(made.update)(jax.tree.map(np.zeros_like, params), made.init(params), params)
     assert_close(updates, jax.tree.map(lambda x: -0.05 * x * (x.ndim == 2), params))
+
+
+def test_a_logit_of_minus_infinity_without_smoothing_gives_optaxs_value():
+    logits, target = np.float32([[[0, -np.inf, 1], [-np.inf, 2, 0]]]), pad([[2]], length=2)
+    value, gradient = jax.jit(jax.value_and_grad(lambda x: cross_entropy(x, target, 0.0).loss))(logits)
+    assert value == pytest.approx(optax.softmax_cross_entropy_with_integer_labels(logits[0, 0], np.int32(2)))
+    assert np.isfinite(gradient).all()
+
+
+def test_clipping_scales_a_large_gradient_to_the_norm_and_adds_no_state():
+    inner = optax.sgd(1.0, momentum=0.5)
+    clipped, params = clip_and_freeze(inner, Config(train={"max_grad_norm": 1.0})), {"a": np.zeros(2, np.float32)}
+    assert_close(clipped.init(params), inner.init(params))
+    for gradient, update in (([30, 40], [-0.6, -0.8]), ([0.3, 0.4], [-0.3, -0.4])):
+        assert clipped.update({"a": np.float32(gradient)}, inner.init(params))[0]["a"] == pytest.approx(update)
+
+
+@pytest.mark.parametrize(
+    ("names", "covered"),
+    [
+        ("encoder,embedding", r"encoder_|embedding/"),
+        (["decoder_*/feed_forward"], r"decoder_\d/feed_forward/"),
+        (["cross_attention", "encoder_0"], r"encoder_0/|.*/cross_attention/"),
+    ],
+)
+def test_frozen_parts_keep_their_weights_despite_decay_and_all_others_move(names, covered):
+    _, params = small_model(num_layers=2)
+    optimizer = clip_and_freeze(optax.add_decayed_weights(0.1), Config(train={"freeze": names}))
+    updates, _ = jax.jit(optimizer.update)(params, optimizer.init(params), params)
+    for path, update in flatten_dict(updates, sep="/").items():
+        assert (not update.any()) == bool(re.match(covered, path)), path

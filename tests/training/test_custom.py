@@ -1,0 +1,202 @@
+"""A researcher's own parts, optimizer, objective and loop."""
+
+import functools
+import itertools
+import json
+from pathlib import Path
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import t2t_jax
+from t2t_jax import InputError, ModelConfig, Parts, Transformer, Translator
+from t2t_jax.inference import programs
+from t2t_jax.storage.work_folder import WorkFolder
+from t2t_jax.training import loop
+from tests.support import SMALL, V, assert_close, assert_same_run, logged, small_model, tiny_command, tiny_config
+
+slow = pytest.mark.slow
+
+
+class Distance(t2t_jax.MultiHeadAttention):
+    """Sees only what is near, by position."""
+
+    def attend(self, queries, memory, mask, train, tokens, memory_tokens):
+        distance = self.positions_of(tokens)[:, :, None] - self.positions_of(memory_tokens)[:, None, :]
+        nearness = jnp.where(mask, -jnp.abs(distance), -1e9)[:, None]
+        return jax.nn.softmax(queries @ memory.keys + nearness) @ memory.values
+
+    def positions_of(self, tokens):
+        return tokens.positions
+
+
+class ByIndex(Distance):
+    def positions_of(self, tokens):
+        return jnp.arange(tokens.positions.shape[1])[None]
+
+
+class StuckInTheCache(Distance):
+    def positions_of(self, tokens):
+        return tokens.positions * (tokens.positions.shape[1] != 2)  # two hypotheses are one step
+
+
+class Smoothing(t2t_jax.FeedForward):
+    def __call__(self, x):
+        return super().__call__(x + jnp.roll(x, -1, axis=1))
+
+
+class Scaled(nn.Module):
+    config: ModelConfig
+
+    @nn.compact
+    def __call__(self, x, positions):
+        return x * self.param("scale", nn.initializers.ones, ()) + jnp.sin(positions)[..., None]
+
+
+PARTS = Parts(attention=Distance, norm=lambda config: nn.RMSNorm(), positions=Scaled)
+
+
+def variant(parts, **settings):
+    return Transformer(ModelConfig(**SMALL | settings), V, parts)
+
+
+@pytest.mark.parametrize("parts", [pytest.param(Parts(), marks=slow), PARTS])
+def test_a_sound_model_passes_the_check(parts):
+    assert t2t_jax.check_variant(variant(parts)) is None
+
+
+@slow
+@pytest.mark.parametrize(
+    ("parts", "faults"),
+    [
+        (Parts(feed_forward=Smoothing), ["not causal", "packed", "cache"]),
+        (Parts(attention=StuckInTheCache), ["cache"]),
+        (Parts(cross_attention=ByIndex), ["packed", "cache"]),
+    ],
+)
+def test_the_check_names_each_property_that_a_variant_lacks(parts, faults):
+    with pytest.raises(AssertionError) as failure:
+        t2t_jax.check_variant(variant(parts, init_scale=0))
+    assert [fault for fault in ("not causal", "packed", "cache") if fault in str(failure.value)] == faults
+
+
+def test_a_custom_model_is_never_opened_or_exported_as_the_stock_one_even_if_its_weights_fit(translator, tmp_path, cli):
+    model = translator.model.clone(parts=Parts(attention=Distance))
+    Translator(translator.config, translator.vocabulary, translator.params, model).save(folder := tmp_path / "m")
+    assert "test_custom" not in (folder / "config.json").read_text()
+    for command in (
+        ["translate", folder],
+        ["info", folder],
+        ["export", folder, "--format=transformers", "--output", tmp_path / "o"],
+    ):
+        assert "this model is custom (attention=Distance)" in cli(*command, status=2).err
+    with pytest.raises(InputError, match="is custom"):
+        t2t_jax.load(folder, model=translator.model)
+    loaded = t2t_jax.load(folder, model=functools.partial(Transformer, parts=model.parts))
+    assert loaded.model.parts == model.parts
+    with pytest.raises(InputError, match=r"cannot express model\.custom"):
+        loaded.export(tmp_path / "o", "transformers")
+
+
+def test_weights_that_do_not_suit_the_config_are_refused_at_once(translator):
+    with pytest.raises(InputError, match=r"params: .* but the config makes it"):
+        Translator(translator.config.replace({"model.d_ff": 8}), translator.vocabulary, translator.params)
+
+
+@pytest.mark.parametrize("wrong", [99_999, -100])
+def test_an_id_outside_the_vocabulary_is_refused(translator, wrong):
+    with pytest.raises(InputError, match=f"target 2 has the id {wrong}"):
+        translator.score_ids([[5, 0], [5, 0]], [[5, 0], [wrong, 0]])
+
+
+@slow
+def test_numpy_values_serve_as_arguments_and_ten_seeds_take_one_compilation(translator):
+    lines, ids = np.array(["The dog sees the cat."]), np.array([[5, 6, 0]])
+    assert translator.translate(lines, beam_size=np.int64(2), nbest=np.int32(2)) == translator.translate(list(lines))
+    assert translator.score_ids(ids, ids) == translator.score_ids(ids.tolist(), ids.tolist())
+    compilations = programs.compiled_search._cache_size
+    before = compilations()
+    drawn = {translator.translate(lines, sampling=t2t_jax.Sampling(3.0, seed=seed))[0] for seed in np.arange(10)}
+    assert len(drawn) > 5 and compilations() == before + 1
+
+
+def twice_the_loss(model, params, batch, key):
+    logits = model.apply({"params": params}, *batch, train=True, rngs={"dropout": key})
+    sums = t2t_jax.cross_entropy(logits, batch.target, label_smoothing=0.0)
+    return sums._replace(loss=2 * sums.loss)
+
+
+@slow
+def test_own_parts_optimizer_and_objective_train_sharded_validate_and_resume_to_the_bit(corpus, tmp_path, cli):
+    config, seen = (
+        tiny_config(corpus, "train.shard_optimizer=true", "train.micro_batch_tokens=64", "data.holdout=4"),
+        [],
+    )
+    own = {"model": Transformer(config.model, 1, PARTS), "optimizer": optax.lion(0.01), "objective": twice_the_loss}
+    callbacks = [lambda metrics, state: seen.append((metrics, int(state.step)))]
+    t2t_jax.train(config, tmp_path / "whole", **own, callbacks=callbacks)
+    assert [(metrics["step"], step) for metrics, step in seen] == [(step, step) for step in [*range(1, 11), 10]]
+    assert [metrics for metrics, _ in seen] == WorkFolder(tmp_path / "whole").read_metrics()
+    losses = logged(tmp_path / "whole")
+    assert losses[1] == pytest.approx(2 * logged(tmp_path / "whole", "nll")[1]) and losses[10] < losses[1]
+
+    t2t_jax.train(config.replace({"train.steps": 4}), run := tmp_path / "resumed", **own)
+    for name in own:
+        with pytest.raises(InputError, match=r"cannot resume, because .*(custom|attention=Distance)"):
+            t2t_jax.train(config, run, **own | {name: None})
+    assert "model.custom was attention=Distance" in cli(*tiny_command(corpus, run), status=2).err
+    t2t_jax.train(config, run, **own)
+    assert_same_run(run, tmp_path / "whole")
+    assert t2t_jax.average(run, model=own["model"]).score(["The dog"], ["Der Hund"])[0] < 0
+
+
+def test_a_model_whose_config_contradicts_the_users_is_refused(corpus, tmp_path):
+    with pytest.raises(InputError, match=r"model\.d_ff = 24, but the config of `model` has 8"):
+        t2t_jax.train(tiny_config(corpus), tmp_path, model=small_model(d_ff=8, dropout=0.1)[0])
+
+
+def take(batches, count):
+    return list(itertools.islice(batches, count))
+
+
+def test_batches_are_the_trainers(corpus, tmp_path, monkeypatch):
+    seen, compile_update = [], loop.compile_update
+
+    def watched(*args):
+        update = compile_update(*args)
+        return lambda state, batch: seen.append(jax.device_get(batch)) or update(state, batch)
+
+    monkeypatch.setattr(loop, "compile_update", watched)
+    t2t_jax.train(config := tiny_config(corpus), tmp_path)
+    from_folder = t2t_jax.batches(tmp_path)
+    assert_close(take(from_folder, 10), seen, atol=0)
+    sides = [Path(file).read_text(encoding="utf-8").splitlines() for file in corpus]
+    assert_close(take(t2t_jax.batches(*sides, config=config, vocabulary=from_folder.vocabulary), 10), seen, atol=0)
+
+
+def test_a_position_goes_through_json_and_on_to_other_hosts(finished):
+    whole = t2t_jax.batches(finished)
+    take(whole, 5)
+    position = json.loads(json.dumps(whole.position))
+    shares = [take(t2t_jax.batches(finished, position=position, host=host, hosts=3), 4) for host in range(3)]
+    joined = jax.tree.map(lambda *rows: np.concatenate(rows), *shares)
+    assert_close(joined, jax.tree.map(lambda x: np.pad(x, ((0, 1), (0, 0))), take(whole, 4)), atol=0)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((["a"], ["b"]), "need a vocabulary"),
+        (("a", ["b"]), "not one string"),
+        (([[1]],), "needs a list of targets"),
+        (([[1]], [[1], [2]]), "1 sources, but 2 targets"),
+        (([[1] * 300], [[1]]), "no pair with 1 to 256"),
+    ],
+)
+def test_batches_says_what_it_wants(arguments, message):
+    with pytest.raises((TypeError, InputError), match=message):
+        t2t_jax.batches(*arguments)
