@@ -23,7 +23,8 @@ BATCH = batch_of([3, 5, 2, 4])
 def signature(name, function):
     parameters = inspect.signature(function).parameters.values()
     kept = [p.replace(annotation=p.empty) for p in parameters if p.name not in ("self", "parent", "name")]
-    return re.sub(r"<function (\w+) at \w+>", r"\1", f"{name}{inspect.Signature(kept)}")
+    text = re.sub(r"<function (\w+) at \w+>|<class '[\w.]*\.(\w+)'>", r"\1\2", f"{name}{inspect.Signature(kept)}")
+    return re.sub(r"parts=Parts\(.*?\)", "parts=Parts()", text)
 
 
 def public_interface():

@@ -234,11 +234,11 @@ class Config(_Section):
         return rows if rows < 64 else rows - rows % 8  # accelerators come in eights
 
     def flat(self, *, only_set: bool = False) -> dict[str, Any]:
-        """The settings as {"model.d_model": 512, ...}; with `only_set`, less those left to their default."""
+        """Returns the settings by dotted key. With `only_set`, those that were left to their default are left out."""
         return flatten(self.model_dump(mode="json", exclude_unset=only_set))
 
     def replace(self, changes: Mapping[str, Any]) -> "Config":
-        """A checked copy with the given dotted keys changed."""
+        """Returns a checked copy, with `changes` from dotted keys to their new values."""
         return from_flat({**self.flat(only_set=True), **changes}, preset_keys=self._preset_keys - set(changes))
 
 

@@ -35,9 +35,11 @@ class Tree:
         return re.split("[-=]", self.label)[0] or self.label
 
     def leaves(self) -> list["Tree"]:
+        """Returns the subtrees that are single words, from left to right."""
         return [self] if self.word else [leaf for child in self.children for leaf in child.leaves()]
 
     def words(self) -> list[str]:
+        """Returns the sentence's words."""
         return [leaf.word for leaf in self.leaves()]
 
 
