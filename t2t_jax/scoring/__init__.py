@@ -1,1 +1,1 @@
-"""BLEU, chrF and bracket F1."""
+"""BLEU and chrF, and whether two systems differ in them."""

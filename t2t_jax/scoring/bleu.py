@@ -4,7 +4,7 @@ import json
 import logging
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from sacrebleu.metrics import BLEU, CHRF
 
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 STYLES = ("sacrebleu", "paper", "multi30k")
 _RECIPES = {"paper": "case:mixed|tok:moses+split-hyphens", "multi30k": "case:lc|tok:moses-normalised"}
-_RESAMPLES = 1000  # as `sacrebleu --confidence`
+RESAMPLES = 1000  # as `sacrebleu --confidence` and `--paired-bs`
 _MECAB_TOKENIZERS = {"ja": "ja-mecab", "ko": "ko-mecab"}
 _WORD_TOKENIZERS = ("13a", "intl", "none")  # These find words by the spaces between them.
 _UNSPACED_SCRIPTS = ("Thai", "Laoo", "Khmr", "Mymr", "Tibt")
@@ -23,6 +23,41 @@ _UNSPACED_SCRIPTS = ("Thai", "Laoo", "Khmr", "Mymr", "Tibt")
 _UNSPACED_RUN = re.compile(r"[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]{5,}")
 
 Reference = Sequence[str | None]  # a line for each hypothesis, or None where this reference has none
+
+
+class BleuStyle(NamedTuple):
+    """One way to count BLEU: what is done to the text first, and the metric that then scores it."""
+
+    name: str  # one of STYLES
+    metric: BLEU
+    lang: str  # for Moses' rules
+
+    def prepare(self, lines: Reference) -> Reference:
+        """The lines as `metric` takes them. A missing line stays None."""
+        if self.name == "sacrebleu":
+            return lines
+        present = tuple(line for line in lines if line is not None)
+        tokenized = iter(moses_tokenize(present, self.name, self.lang))
+        return [None if line is None else next(tokenized) for line in lines]
+
+    def signature(self, references: Sequence[Reference]) -> str:
+        """What a reader needs to repeat the score. sacreBLEU knows its own only after it has scored."""
+        if self.name == "sacrebleu":
+            return str(self.metric.get_signature())
+        count = "var" if any(None in reference for reference in references) else len(references)
+        return f"{self.name}-style, not sacreBLEU|nrefs:{count}|{_RECIPES[self.name]}|lang:{self.lang}|smooth:none"
+
+    def score(self, hypotheses: Sequence[str], references: Sequence[Reference], confidence: bool) -> dict[str, Any]:
+        """`bleu` and `signature`, and with `confidence` also `bleu_interval`."""
+        outputs, targets = self.prepare(hypotheses), [self.prepare(reference) for reference in references]
+        resamples = RESAMPLES if confidence else 1
+        score = self.metric.corpus_score(outputs, targets, resamples)  # type: ignore[arg-type]  # None is allowed
+        result: dict[str, Any] = {"bleu": score.score, "signature": self.signature(references)}
+        if confidence:
+            printed = json.loads(score.format(width=12, signature=str(self.metric.get_signature()), is_json=True))
+            # At BLEU 0, sacreBLEU prints neither.
+            result["bleu_interval"] = interval(printed.get("confidence_mean", 0.0), printed.get("confidence_var", 0.0))
+        return result
 
 
 def score_translations(
@@ -53,25 +88,44 @@ def score_translations(
         >>> round(score_translations(["Ein Hund rennt weg."], ["Ein Hund rennt weg."], lang="de")["bleu"])
         100
     """
-    if style not in STYLES:
-        raise InputError(f"unknown BLEU style {style!r}; choose from {', '.join(STYLES)}")
-    if style != "sacrebleu" and not lang:
-        raise InputError(f"the {style} style needs the target language, such as --lang de")
-    _check_lines(hypotheses, references)
-
-    language = parse_language(lang or "")
-    metric = _metric_with(tokenize) if tokenize else _metric_for(language)
-    if style != "sacrebleu" or metric.tokenizer_signature in _WORD_TOKENIZERS:
-        _warn_if_unspaced(references[0])
-    result = _bleu(metric, hypotheses, references, confidence)
+    chosen = choose_style(style, lang, tokenize)
+    check_lines(hypotheses, references)
+    warn_if_unspaced(chosen, references[0])
+    result = chosen.score(hypotheses, references, confidence)
     if style != "sacrebleu":
-        standard = result
-        result = _styled_bleu(style, language.code, hypotheses, references, confidence)
+        standard = choose_style("sacrebleu", lang, tokenize).score(hypotheses, references, confidence)
         result |= {"style": style, "sacrebleu": standard["bleu"], "sacrebleu_signature": standard["signature"]}
         if confidence:
             result["sacrebleu_interval"] = standard["bleu_interval"]
     chrf = CHRF().corpus_score(hypotheses, references)  # type: ignore[arg-type]  # sacreBLEU allows None
     return result | {"chrf": chrf.score, "lines": len(hypotheses)}
+
+
+def choose_style(style: str, lang: str | None, tokenize: str | None) -> BleuStyle:
+    """The BLEU that these arguments of `score_translations` ask for."""
+    if style not in STYLES:
+        raise InputError(f"unknown BLEU style {style!r}; choose from {', '.join(STYLES)}")
+    if style != "sacrebleu" and not lang:
+        raise InputError(f"the {style} style needs the target language, such as --lang de")
+    language = parse_language(lang or "")
+    if style != "sacrebleu":
+        return BleuStyle(style, BLEU(tokenize="none", smooth_method="none", force=True), language.code)
+    return BleuStyle(style, _metric_with(tokenize) if tokenize else _metric_for(language), language.code)
+
+
+def style_of(signature: str) -> BleuStyle:
+    """The BLEU that gave a score with this signature."""
+    parts = signature.split("|")
+    fields = dict(part.split(":", 1) for part in parts if ":" in part)
+    if "-style" in parts[0]:
+        return choose_style(parts[0].partition("-style")[0], fields["lang"], None)
+    tokenizer = re.sub(r"(?<=-mecab).*", "", fields["tok"])  # MeCab's name is followed by its version
+    return choose_style("sacrebleu", None, tokenizer)
+
+
+def interval(mean: float, half_width: float) -> list[float]:
+    """The ends of sacreBLEU's 95% interval, held to the scores that are possible."""
+    return [max(float(mean - half_width), 0.0), min(float(mean + half_width), 100.0)]
 
 
 def moses_tokenize(lines: Sequence[str], style: str, lang: str) -> list[str]:
@@ -89,7 +143,8 @@ def moses_tokenize(lines: Sequence[str], style: str, lang: str) -> list[str]:
     return tokenized
 
 
-def _check_lines(hypotheses: Sequence[str], references: Sequence[Reference]) -> None:
+def check_lines(hypotheses: Sequence[str], references: Sequence[Reference]) -> None:
+    """Raises an `InputError` unless there is something to score, and each reference lines up with it."""
     if any(isinstance(lines, str) for lines in (hypotheses, *references)):
         raise InputError("hypotheses and each reference must be a list of lines, not one string")
     for number, reference in enumerate(references, 1):
@@ -127,37 +182,13 @@ def _metric_for(language: Language) -> BLEU:
     return BLEU(tokenize="char" if script in _UNSPACED_SCRIPTS else "13a")
 
 
-def _warn_if_unspaced(reference: Reference) -> None:
+def warn_if_unspaced(style: BleuStyle, reference: Reference) -> None:
+    """Warns if the style counts words, and the reference's script does not separate them."""
+    if style.metric.tokenizer_signature not in _WORD_TOKENIZERS:
+        return
     text = " ".join(line for line in reference if line)
     if sum(map(len, _UNSPACED_RUN.findall(text))) > len(text) / 3:
         log.warning(
             "the reference has no spaces between its words, so BLEU over words means little; "
             "give the target language, or --tokenize char"
         )
-
-
-def _styled_bleu(
-    style: str, lang: str, hypotheses: Sequence[str], references: Sequence[Reference], confidence: bool
-) -> dict[str, Any]:
-    def tokenized(reference: Reference) -> Reference:
-        present = iter(moses_tokenize(tuple(line for line in reference if line is not None), style, lang))
-        return [None if line is None else next(present) for line in reference]
-
-    metric = BLEU(tokenize="none", smooth_method="none", force=True)
-    outputs = moses_tokenize(hypotheses, style, lang)
-    result = _bleu(metric, outputs, [tokenized(reference) for reference in references], confidence)
-    count = "var" if any(None in reference for reference in references) else len(references)
-    signature = f"{style}-style, not sacreBLEU|nrefs:{count}|{_RECIPES[style]}|lang:{lang}|smooth:none"
-    return result | {"signature": signature}
-
-
-def _bleu(metric: BLEU, hypotheses: Sequence[str], references: Sequence[Reference], confidence: bool) -> dict[str, Any]:
-    resamples = _RESAMPLES if confidence else 1
-    score = metric.corpus_score(hypotheses, references, resamples)  # type: ignore[arg-type]  # sacreBLEU allows None
-    signature = str(metric.get_signature())
-    result = {"bleu": score.score, "signature": signature}
-    if confidence:
-        printed = json.loads(score.format(width=12, signature=signature, is_json=True))
-        mean, half = printed.get("confidence_mean", 0.0), printed.get("confidence_var", 0.0)  # none at BLEU 0
-        result["bleu_interval"] = [max(mean - half, 0.0), min(mean + half, 100.0)]
-    return result
