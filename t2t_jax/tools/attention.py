@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
-import html
 import io
 import json
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -13,16 +14,36 @@ from t2t_jax import files
 from t2t_jax.batch import pad
 from t2t_jax.data.vocab import SPACE
 from t2t_jax.errors import InputError, require
+from t2t_jax.inference.pieces import with_target_tags
 from t2t_jax.inference.translator import Translator
-from t2t_jax.tools.page import fill
+from t2t_jax.tools.page import render
 
 MAX_TOKENS = 128
 KINDS = ("encoder", "decoder", "cross")
+_START = "<start>"  # labels the decoder's first input
+_MAX_PIXELS = 8000  # on a picture's longer side
+
+
+class Labels(NamedTuple):
+    """The tokens along the two sides of a map."""
+
+    queries: list[str]
+    keys: list[str]
 
 
 @dataclasses.dataclass(frozen=True)
 class AttentionMaps:
-    """Weights as [layer, head, query, key]. The decoder's query i is the step that predicts `target[i]`."""
+    """Every head's attention weights for one sentence pair. `attention_maps` makes them.
+
+    Each array is indexed by [layer, head, query, key]. The decoder's query i is the step that predicts `target[i]`.
+
+    Attributes:
+        source: The source's tokens.
+        target: The target's tokens.
+        encoder: From the source to itself.
+        decoder: From the target to the decoder's inputs so far.
+        cross: From the target to the source.
+    """
 
     source: list[str]
     target: list[str]
@@ -30,57 +51,118 @@ class AttentionMaps:
     decoder: np.ndarray
     cross: np.ndarray
 
-    def labels(self, kind: str) -> tuple[list[str], list[str]]:
-        """The tokens of the queries and of the keys. The decoder's keys are its inputs, one step behind."""
-        inputs = ["<start>", *self.target[:-1]]
-        return self.source if kind == "encoder" else self.target, inputs if kind == "decoder" else self.source
+    def labels(self, kind: str) -> Labels:
+        """Names the rows and columns of a map.
+
+        Args:
+            kind: "encoder", "decoder" or "cross".
+
+        Returns:
+            The tokens of the queries and of the keys. The decoder's keys are its inputs, one step behind the target.
+        """
+        if kind == "encoder":
+            return Labels(self.source, self.source)
+        if kind == "decoder":
+            return Labels(self.target, [_START, *self.target[:-1]])
+        return Labels(self.target, self.source)
 
     def save(self, file: files.PathLike, *, kind: str | None = None, layer: int | None = None) -> None:
-        """Writes an .html page of everything, or a .png or .svg of all or one `kind` and `layer` (from 1)."""
+        """Writes a page or a picture.
+
+        Args:
+            file: An .html page, which shows everything, or a .png or .svg picture, which needs the `plots` extra.
+            kind: Limits a picture to "encoder", "decoder" or "cross" attention.
+            layer: Limits a picture to one layer, counted from 1.
+        """
         suffix = files.path(file).suffix.lower()
-        if suffix not in (".html", ".png", ".svg"):
+        if suffix == ".html":
+            files.write(file, self._page())
+        elif suffix in (".png", ".svg"):
+            files.write(file, self._picture(suffix.removeprefix("."), kind, layer))
+        else:
             raise InputError(f"{file}: must end in .html, .png or .svg")
-        files.write(file, self._page() if suffix == ".html" else self._picture(suffix[1:], kind, layer))
 
     def _page(self) -> str:
-        maps = {k: [*self.labels(k), np.rint(1000 * getattr(self, k)).astype(int).tolist()] for k in KINDS}
-        return fill("attention.html", maps=html.escape(json.dumps(maps, separators=(",", ":"))))
+        maps = {}
+        for kind in KINDS:
+            queries, keys = self.labels(kind)
+            thousandths = np.rint(1000 * getattr(self, kind)).astype(int)
+            maps[kind] = {"queryTokens": queries, "keyTokens": keys, "layers": thousandths.tolist()}
+        return render("attention.html", maps=json.dumps(maps, separators=(",", ":")))
 
     def _picture(self, format: str, only_kind: str | None, only_layer: int | None) -> bytes:
-        rows = [(kind, i) for kind in KINDS if only_kind in (None, kind) for i in range(len(getattr(self, kind)))]
-        if not (rows := [(kind, i) for kind, i in rows if only_layer in (None, i + 1)]):
+        """A grid with a row for each kind and layer, and a column for each head."""
+        rows = [
+            (kind, layer)
+            for kind in KINDS
+            for layer in range(len(getattr(self, kind)))
+            if only_kind in (None, kind) and only_layer in (None, layer + 1)
+        ]
+        if not rows:
             raise InputError(f"the model has no {only_kind or 'such'} attention in layer {only_layer}")
-        heads, side = self.encoder.shape[1], 0.16 * max(len(self.source), len(self.target))
-        margin = 0.4 + 0.08 * max(map(len, ["<start>", *self.source, *self.target]))  # inches, for the labels
-        size = heads * (max(side, 1.4) + 0.15) + margin, len(rows) * (side + margin)
-        figure = require("matplotlib.figure", "plots").Figure(size, min(130, 8000 / max(size)), layout="constrained")
+        heads = self.encoder.shape[1]
+        size = self._inches(len(rows), heads)
+        dpi = min(130, _MAX_PIXELS / max(size))
+        figure = require("matplotlib.figure", "plots").Figure(size, dpi, layout="constrained")
         for (kind, layer), panels in zip(rows, figure.subplots(len(rows), heads, squeeze=False), strict=True):
             queries, keys = self.labels(kind)
             for head, axes in enumerate(panels):
                 axes.imshow(getattr(self, kind)[layer, head], cmap="Purples", vmin=0, vmax=1, aspect="auto")
                 axes.set_title(f"{kind}, layer {layer + 1}, head {head + 1}", fontsize=8)
                 axes.set_xticks(range(len(keys)), keys, rotation=90, fontsize=8, parse_math=False)
-                shown = [] if head else queries
-                axes.set_yticks(range(len(shown)), shown, fontsize=8, parse_math=False)
-        figure.savefig(picture := io.BytesIO(), format=format)
+                row_labels = queries if head == 0 else []
+                axes.set_yticks(range(len(row_labels)), row_labels, fontsize=8, parse_math=False)
+        picture = io.BytesIO()
+        figure.savefig(picture, format=format)
         return picture.getvalue()
+
+    def _inches(self, rows: int, columns: int) -> tuple[float, float]:
+        """The width and height at which a grid of maps has room for its labels."""
+        map_side = 0.16 * max(len(self.source), len(self.target))
+        longest_label = max(len(token) for token in [_START, *self.source, *self.target])
+        margin = 0.4 + 0.08 * longest_label
+        column_width = max(map_side, 1.4) + 0.15  # at least that of its title
+        return columns * column_width + margin, rows * (map_side + margin)
 
 
 def attention_maps(translator: Translator, sentence: str, target: str | None = None) -> AttentionMaps:
-    """Every head's weights for a sentence and `target`, by default the model's own translation."""
+    """Records where each head attends while the model reads a sentence and writes its translation.
+
+    Args:
+        translator: The model, as `load` gives it.
+        sentence: The source, of up to 127 tokens. For a multilingual model, it may start with a tag such as >>fr<<.
+        target: The translation to follow. The default is the model's own.
+
+    Returns:
+        The tokens and the weights, which `save` can draw.
+    """
     vocabulary, config = translator.vocabulary, translator.config.model
-    ids = vocabulary.encode([sentence], "source")
-    if not 1 < len(ids[0]) <= MAX_TOKENS:
-        raise InputError(f"the sentence has {len(ids[0]) - 1} tokens; a map needs 1 to {MAX_TOKENS - 1}")
-    ids += [translator.search([sentence])[0][0].ids] if target is None else vocabulary.encode([target], "target")
-    if len(ids[1]) > 2 * MAX_TOKENS:
-        raise InputError(f"the target has {len(ids[1])} tokens; a map takes up to {2 * MAX_TOKENS}")
-    run = jax.jit(functools.partial(translator.model.apply, mutable="intermediates"))
-    kept = run({"params": translator.params}, pad(ids[:1]), pad(ids[1:]))[1]["intermediates"]
+    [sentence] = with_target_tags([sentence], None, vocabulary, translator.config.data)  # as the search reads it
+    [source_ids] = vocabulary.encode([sentence], "source")
+    if not 1 < len(source_ids) <= MAX_TOKENS:  # The last is the end of the sentence.
+        raise InputError(f"the sentence has {len(source_ids) - 1} tokens; a map needs 1 to {MAX_TOKENS - 1}")
+    if target is None:
+        [nbest] = translator.search([sentence])
+        target_ids = nbest[0].ids
+    else:
+        [target_ids] = vocabulary.encode([target], "target")
+    if len(target_ids) > 2 * MAX_TOKENS:
+        raise InputError(f"the target has {len(target_ids)} tokens; a map takes up to {2 * MAX_TOKENS}")
 
-    def stack(name: str, layers: int, block: str) -> np.ndarray:
-        return np.concatenate([kept[f"{name}_{i}"][block]["weights"][0] for i in range(layers)])
+    apply = jax.jit(functools.partial(translator.model.apply, mutable="intermediates"))
+    _, recorded = apply({"params": translator.params}, pad([source_ids]), pad([target_ids]))
 
-    source_pieces, target_pieces = ([vocabulary.pieces[i].lstrip(SPACE) or SPACE for i in side] for side in ids)
-    decoder = (stack("decoder", config.decoder_layers, block) for block in ("self_attention", "cross_attention"))
-    return AttentionMaps(source_pieces, target_pieces, stack("encoder", config.num_layers, "self_attention"), *decoder)
+    def weights(stack: str, layers: int, block: str) -> np.ndarray:
+        # Each layer has recorded one array, for a batch of one.
+        return np.concatenate([recorded["intermediates"][f"{stack}_{i}"][block]["weights"][0] for i in range(layers)])
+
+    def tokens(ids: Sequence[int]) -> list[str]:
+        return [vocabulary.pieces[i].lstrip(SPACE) or SPACE for i in ids]
+
+    return AttentionMaps(
+        source=tokens(source_ids),
+        target=tokens(target_ids),
+        encoder=weights("encoder", config.num_layers, "self_attention"),
+        decoder=weights("decoder", config.decoder_layers, "self_attention"),
+        cross=weights("decoder", config.decoder_layers, "cross_attention"),
+    )

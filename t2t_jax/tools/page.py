@@ -1,9 +1,18 @@
-"""What the HTML pages share."""
+"""Fills the HTML templates that lie in this package."""
 
-import importlib.resources
+from typing import Any
+
+import jinja2
 
 
-def fill(template: str, **parts: str) -> str:
-    """The template with each {{name}} replaced by HTML. No part is searched for further names."""
-    first, *rest = (importlib.resources.files(__package__) / template).read_text(encoding="utf-8").split("{{")
-    return first + "".join(parts[name] + text for name, _, text in (piece.partition("}}") for piece in rest))
+def render(template: str, **values: Any) -> str:
+    """The page, with every value escaped unless the template marks it as safe."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("t2t_jax", "tools"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    return environment.get_template(template).render(values)

@@ -2,6 +2,7 @@ import json
 import shutil
 from xml.etree import ElementTree
 
+import jax
 import numpy as np
 import pytest
 
@@ -61,6 +62,15 @@ def test_maps_are_distributions_over_the_right_tokens(maps):
     assert maps.source[maps.cross[0, :, maps.target.index("Katze")].mean(axis=0).argmax()] == "cat"
 
 
+@pytest.mark.slow
+def test_a_multilingual_models_map_has_the_tag_that_its_search_adds():
+    config = t2t_jax.load_config("demo", ["model.num_layers=1"])
+    vocabulary = t2t_jax.train_vocabulary([SENTENCE, "Der Hund."], 300, [">>de<<", ">>fr<<"])
+    params = t2t_jax.init_params(t2t_jax.Transformer(config.model, len(vocabulary)), jax.random.key(0))
+    maps = t2t_jax.attention_maps(t2t_jax.Translator(config, vocabulary, params), SENTENCE, "Der Hund.")
+    assert maps.source[0] == ">>de<<"
+
+
 def test_the_command_writes_a_picture_and_refuses_other_kinds(cli, trained, tmp_path, translator):
     cli("attention", trained, SENTENCE, "--output", tmp_path / "map.png", "--kind", "cross")
     assert (tmp_path / "map.png").read_bytes().startswith(b"\x89PNG")
@@ -81,7 +91,7 @@ def test_the_markdown_table_has_the_runs_figures_and_its_name_as_text(hostile_ru
     results = json.loads((hostile_run / "results.json").read_text())
     printed = cli("report", tmp_path, "--output", tmp_path / "table.md").out
     assert printed == (tmp_path / "table.md").read_text() and "Paper's" not in printed
-    assert rf"| \<i\>a\|$b$ | {results['parameters']:,} | 250 |" in printed
+    assert rf"| \<i\>a\|$b$ | {results['parameters']:>12,} |     250 |" in printed
     assert summarize(hostile_run)["time_flops"] == pytest.approx(results["train_seconds"] * 4 * 9.5e12)
 
 
@@ -110,7 +120,7 @@ def test_the_report_page_shows_curves_and_samples_as_text(visit, hostile_run, tr
     t2t_jax.report([hostile_run, trained], tmp_path / "report.html")
     page = visit(tmp_path / "report.html")
     assert page.locator("#runs td:first-child").all_text_contents() == [hostile_run.name, "trained"]
-    assert page.locator("svg").count() == 3 and page.title() == "Training report"
+    assert page.locator("svg").count() == 4 and page.title() == "Training report"
     samples = page.locator("details").first
     assert samples.locator("td:nth-child(2)").all_text_contents() == HOSTILE
     samples.locator("summary").click()

@@ -1,0 +1,138 @@
+"""A run's figures: one row of the report."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from t2t_jax import files
+from t2t_jax.config import Config, load_config, roles, settings_without
+from t2t_jax.data.prepared import Prepared
+from t2t_jax.data.sources import reference_streams
+from t2t_jax.errors import InputError
+from t2t_jax.scoring.bleu import Reference, style_of
+from t2t_jax.tools.info import info
+from t2t_jax.tools.report.runs import Run, ScoredSet, read_run
+from t2t_jax.tools.sweep import TABLE3
+from t2t_jax.training.selection import Selection
+
+Summary = dict[str, Any]
+
+
+class PaperResult(NamedTuple):
+    """A row of the paper's Table 2."""
+
+    bleu: float  # on newstest2014
+    flops: float  # of training
+
+
+TABLE2 = {
+    "base_ende": PaperResult(27.3, 3.3e18),
+    "big_ende": PaperResult(28.4, 2.3e19),
+    "base_enfr": PaperResult(38.1, 3.3e18),
+    "big_enfr": PaperResult(41.8, 2.3e19),
+}
+P100_FLOPS = 9.5e12  # the paper's cost is training time × devices × this
+_VALIDATION_KEYS = ("valid_loss", "valid_perplexity", "valid_bleu", "valid_chrf", "valid_f1")
+
+
+def summarize(folder: files.PathLike) -> Summary:
+    """The figures of the run in a work folder, finished or not. One that is not known has no key."""
+    return summarize_run(read_run(folder))
+
+
+def summarize_run(run: Run) -> Summary:
+    """As `summarize`. With several test sets, `test_bleu` is the first one's, and each has `test_bleu/NAME`."""
+    summary = {"name": run.name, "parameters": _parameters(run), "steps": _latest(run, "step")}
+    summary |= _validation(run) | _test(run) | _cost(run) | _paper(run)
+    return {key: value for key, value in summary.items() if value is not None}
+
+
+def _latest(run: Run, key: str) -> Any:
+    return next((record[key] for record in reversed(run.metrics) if key in record), None)
+
+
+def _parameters(run: Run) -> int | None:
+    if "parameters" in run.results:
+        return run.results["parameters"]
+    if run.config.model.custom:  # Its code is not stored, so it cannot be built and counted.
+        return None
+    return info(run.work.root)["parameters"]
+
+
+def _validation(run: Run) -> Summary:
+    """The first validation set's figures: the latest, or with `train.select` those of the selected checkpoint."""
+    train = run.config.train
+    if train.select == "last":
+        return {key: _latest(run, key) for key in _VALIDATION_KEYS}
+    # Step 0 of fine-tuning is validated, but is never selected.
+    candidates = [record for record in run.metrics if record.get(train.select) is not None and record["step"] > 0]
+    if run.results:
+        # No steps are known if an extended run kept its earlier model.
+        model_steps = run.results.get("model_steps") or []
+        candidates = [record for record in candidates if record["step"] in model_steps]
+    if not candidates:
+        return {}
+    best = max(candidates, key=Selection(train, validation_set="").merit)
+    return {"selected_step": best["step"]} | {key: best.get(key) for key in _VALIDATION_KEYS}
+
+
+def _test(run: Run) -> Summary:
+    by_set = {test_set.name: _test_scores(run, test_set) for test_set in run.test_sets}
+    first = next(iter(by_set.values()), {})
+    named = {f"{key}/{name}": value for name, scores in by_set.items() for key, value in scores.items()}
+    return first | named if len(by_set) > 1 else first
+
+
+def _test_scores(run: Run, test_set: ScoredSet) -> Summary:
+    figures = {"test_f1": test_set.scores.get("f1")}
+    for key, scores in (("test_bleu", test_set.scores), ("test_paper_bleu", test_set.scores.get("paper", {}))):
+        if "bleu" in scores:
+            figures |= {key: scores["bleu"], f"{key}_interval": _bleu_interval(run, test_set, scores)}
+    return figures
+
+
+def _bleu_interval(run: Run, test_set: ScoredSet, stored: dict[str, Any]) -> list[float] | None:
+    """The 95% interval, or None unless the folder's files still give the stored score."""
+    hypotheses = [output.hyp for output in test_set.outputs]
+    if len(hypotheses) != test_set.scores.get("lines"):
+        return None
+    references: Sequence[Reference] = [[output.ref for output in test_set.outputs]]
+    try:
+        if "nrefs:1|" not in stored["signature"]:  # outputs/ has only the first reference
+            references = reference_streams(Prepared(run.work.data).examples(test_set.key))
+        style = style_of(stored["signature"])
+    except (InputError, OSError):  # The data has been removed, or the tokeniser is not installed here.
+        return None
+    again = style.score(hypotheses, references, confidence=True)
+    return again["bleu_interval"] if math.isclose(again["bleu"], stored["bleu"]) else None
+
+
+def _cost(run: Run) -> Summary:
+    mfus = [record["mfu"] for record in run.metrics if record.get("mfu") is not None]
+    figures = {
+        "wall_seconds": run.results.get("wall_seconds", _latest(run, "wall_seconds")),
+        "mfu": statistics.median(mfus) if mfus else None,
+    }
+    if run.results:
+        figures["train_flops"] = run.results["train_flops"]
+        figures["time_flops"] = run.results["train_seconds"] * run.results["devices"] * P100_FLOPS
+    return figures
+
+
+def _paper(run: Run) -> Summary:
+    """The paper's own figures, if the run repeats a row of its Table 2 or 3."""
+    figures: Summary = {}
+    for preset, result in TABLE2.items():
+        if _recipe(run.config) == _recipe(load_config(preset)):
+            figures |= {"paper_test_bleu": result.bleu, "paper_flops": result.flops}
+    row = TABLE3.get(run.work.root.name)
+    is_in_sweep = (run.work.root.parent / "corpus").exists()
+    if row and is_in_sweep:
+        figures |= {"paper_perplexity": row.perplexity, "paper_valid_bleu": row.bleu}
+    return figures
+
+
+def _recipe(config: Config) -> dict[str, Any]:
+    """The settings that make a run the paper's, on whatever hardware and seed."""
+    return settings_without(config, *roles.INCIDENTAL)

@@ -1,0 +1,131 @@
+"""The report's tables, as text."""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from tabulate import tabulate
+
+from t2t_jax.tools.report.runs import Run
+from t2t_jax.tools.report.summary import Summary
+
+
+class Table(NamedTuple):
+    """Plain text, which each output format must escape."""
+
+    header: list[str]
+    rows: list[list[str]]
+
+
+class Column(NamedTuple):
+    """How one figure of a summary is shown."""
+
+    title: str
+    show: Callable[[Any], str]
+
+
+def _duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{seconds:02}"
+
+
+def _interval(ends: Sequence[float]) -> str:
+    return "{:.1f} to {:.1f}".format(*ends)
+
+
+COLUMNS = {
+    "name": Column("Run", str),
+    "parameters": Column("Parameters", "{:,}".format),
+    "steps": Column("Steps", "{:,}".format),
+    "selected_step": Column("Selected step", "{:,}".format),
+    "valid_loss": Column("Validation loss", "{:.3f}".format),
+    "valid_perplexity": Column("Perplexity per word-piece", "{:.2f}".format),
+    "valid_bleu": Column("Validation BLEU", "{:.1f}".format),
+    "valid_chrf": Column("Validation chrF", "{:.1f}".format),
+    "valid_f1": Column("Validation F1", "{:.1f}".format),
+    "test_bleu": Column("Test sacreBLEU", "{:.1f}".format),
+    "test_bleu_interval": Column("95% interval", _interval),
+    "test_paper_bleu": Column("Test BLEU, paper-style", "{:.1f}".format),
+    "test_paper_bleu_interval": Column("95% interval, paper-style", _interval),
+    "test_f1": Column("Test F1", "{:.1f}".format),
+    "wall_seconds": Column("Wall time", _duration),
+    "mfu": Column("MFU", "{:.1%}".format),
+    "train_flops": Column("FLOPs, counted", "{:.1e}".format),
+    "time_flops": Column("FLOPs, time × devices × 9.5e12", "{:.1e}".format),
+    "paper_perplexity": Column("Paper's perplexity (WMT)", "{:.2f}".format),
+    "paper_valid_bleu": Column("Paper's validation BLEU (WMT)", "{:.1f}".format),
+    "paper_test_bleu": Column("Paper's test BLEU", "{:.1f}".format),
+    "paper_flops": Column("Paper's FLOPs", "{:.1e}".format),
+}
+
+
+def without_repeats(figures: dict[str, Any]) -> dict[str, Any]:
+    """The figures, less any such as `test_bleu` that only repeats the first of `test_bleu/NAME`."""
+    repeated = {key.partition("/")[0] for key in figures if "/" in key}
+    return {key: value for key, value in figures.items() if key not in repeated}
+
+
+def shown_columns(summaries: Sequence[Summary]) -> dict[str, Column]:
+    """The columns in which any run has a figure. Each named test set has a group of its own."""
+    present = dict.fromkeys(key for summary in summaries for key in without_repeats(summary))
+    if "paper_flops" not in present:  # Time on a P100 means something only beside the paper's own figure.
+        present.pop("time_flops", None)
+    set_names = dict.fromkeys(key.partition("/")[2] for key in present if "/" in key)
+    columns: dict[str, Column] = {}
+    for key, column in COLUMNS.items():
+        if key == "wall_seconds":  # the first column after the test scores
+            for name in set_names:
+                columns |= _columns_of_set(name)
+        columns[key] = column
+    return {key: column for key, column in columns.items() if key in present}
+
+
+def _columns_of_set(name: str) -> dict[str, Column]:
+    return {f"{key}/{name}": Column(f"{title} ({name})", show) for key, (title, show) in COLUMNS.items()}
+
+
+def figures_table(summaries: Sequence[Summary]) -> Table:
+    """A row for each run."""
+    columns = shown_columns(summaries)
+    rows = [
+        [column.show(summary[key]) if key in summary else "" for key, column in columns.items()]
+        for summary in map(without_repeats, summaries)
+    ]
+    return Table([column.title for column in columns.values()], rows)
+
+
+def settings_table(runs: Sequence[Run]) -> Table:
+    """A row for each setting in which the runs differ, and a column for each run."""
+    settings = [run.config.flat() for run in runs]
+    rows = []
+    for key in settings[0]:
+        values = [each[key] for each in settings]
+        if any(value != values[0] for value in values):
+            rows.append([key, *map(_setting_text, values)])
+    return Table(["Setting", *(run.name for run in runs)], rows)
+
+
+def _setting_text(value: Any) -> str:
+    if value is None or value == []:
+        return "not set"
+    if isinstance(value, dict):
+        return ", ".join(f"{key} = {_setting_text(item)}" for key, item in value.items() if item is not None)
+    if isinstance(value, list):  # of names, or of corpora, which get a line each
+        separator = " " if isinstance(value[0], str) else "\n"
+        return separator.join(map(_setting_text, value))
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def markdown(table: Table) -> str:
+    """The table with its first column set left, and the others right."""
+    header = [_escape_markdown(title) for title in table.header]
+    rows = [[_escape_markdown(cell) for cell in row] for row in table.rows]
+    alignment = ["left"] + ["right"] * (len(header) - 1)
+    return tabulate(rows, header, tablefmt="pipe", colalign=alignment, disable_numparse=True)
+
+
+def _escape_markdown(text: str) -> str:
+    one_line = " ".join(text.split())
+    return re.sub(r"([\\|<>*`&\[\]])", r"\\\1", one_line)
