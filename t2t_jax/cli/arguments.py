@@ -99,6 +99,19 @@ def add_search(parser: Parser) -> None:
     parser.add_argument("--beam-size", type=int, metavar="N", help="1 is greedy (default: the model's setting)")
     parser.add_argument("--alpha", type=float, metavar="A", help="the length penalty's exponent")
     parser.add_argument("--length-penalty", choices=("paper", "power"), help="((5 + L) / 6)^A, or L^A")
+    parser.add_argument(
+        "--max-extra-length", type=int, metavar="N", help="the output's limit is the source's length plus N tokens"
+    )
+
+
+def add_split(parser: Parser, default: str) -> None:
+    text = f"cut every line into sentences, or only lines that are too long for the model (default: {default})"
+    parser.add_argument("--split", choices=("sentences", "long"), help=text)
+
+
+def add_ensemble(parser: Parser) -> None:
+    text = "further models with MODEL's vocabulary, whose probabilities are averaged with its own"
+    parser.add_argument("--ensemble", nargs="+", action="extend", metavar="MODEL", help=text)
 
 
 def add_one_side(parser: Parser) -> None:

@@ -46,7 +46,7 @@ def _run_config(args: Namespace) -> "Config":
 
 
 def _search_options(args: Namespace) -> dict[str, Any]:
-    return _given(args, "beam_size", "alpha", "length_penalty", "to")
+    return _given(args, "beam_size", "alpha", "length_penalty", "max_extra_length", "to", "split")
 
 
 def _connect(args: Namespace) -> bool:
@@ -62,7 +62,7 @@ def _load(args: Namespace) -> "t2t_jax.Translator":
     from t2t_jax.parallel.cluster import use_device
 
     use_device(args.device)
-    return t2t_jax.load(args.model)
+    return t2t_jax.load(args.model, **_given(args, "ensemble"))
 
 
 def run_train(args: Namespace) -> None:
@@ -104,7 +104,10 @@ def run_prepare(args: Namespace) -> None:
 
 
 def run_translate(args: Namespace) -> None:
+    from t2t_jax.inference.documents import default_split
+
     translator, options = _load(args), _search_options(args) | {"nbest": args.nbest}
+    options.setdefault("split", default_split(translator.config, args.nbest))
     if (sampling := _given(args, "temperature", "top_k", "top_p", "seed")) or args.sample:
         options["sampling"] = t2t_jax.Sampling(**sampling)
     translator.search([], **options)  # refuses bad options before any input is awaited

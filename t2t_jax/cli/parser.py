@@ -11,6 +11,7 @@ from t2t_jax.cli.arguments import (
     add_data,
     add_device,
     add_encoding,
+    add_ensemble,
     add_hosts,
     add_init_from,
     add_json,
@@ -19,6 +20,7 @@ from t2t_jax.cli.arguments import (
     add_reading,
     add_scoring,
     add_search,
+    add_split,
     add_streams,
     add_target,
     step_range,
@@ -68,8 +70,9 @@ def make_parser() -> Parser:
         "translate",
         "write one line for each line read",
         "runs/demo --input text.en --output text.de",
-        (add_model, add_streams, add_search, add_device, add_target),
+        (add_model, add_streams, add_search, add_device, add_target, add_ensemble),
     )
+    add_split(parser, default="sentences, but long with --nbest")
     parser.add_argument("--nbest", type=int, default=1, metavar="N", help="N hypotheses a line, as JSON Lines")
     parser.add_argument("--jsonl", action="store_true", help="write JSON Lines, with scores")
     parser.add_argument("--prefix", metavar="TEXT", help="words that every translation must start with")
@@ -84,15 +87,16 @@ def make_parser() -> Parser:
         "evaluate",
         "translate a test set and score it",
         "runs/mine --test test.en test.de",
-        (add_model, add_reading, add_search, add_scoring, add_device, add_json, add_target),
+        (add_model, add_reading, add_search, add_scoring, add_device, add_json, add_target, add_ensemble),
     )
+    add_split(parser, default="long")
     add_corpus(parser, "--test", "the test pairs", required=True)
 
     parser = command(
         "score",
         "print each given pair's log-probability",
         "runs/mine test.en test.de",
-        (add_model, add_reading, add_device, add_json, add_target),
+        (add_model, add_reading, add_device, add_json, add_target, add_ensemble),
     )
     add_corpus(parser, "corpus", "the pairs")
 

@@ -12,8 +12,8 @@ from jax.sharding import Mesh
 
 from t2t_jax.batch import pad
 from t2t_jax.decoding.search import Hypotheses
-from t2t_jax.inference.programs import Rows, Search, compiled_score, compiled_search
-from t2t_jax.model.transformer import Params, Transformer
+from t2t_jax.inference.programs import Models, Rows, Search, compiled_score, compiled_search
+from t2t_jax.model.transformer import Params
 
 T = TypeVar("T")
 Ids = Sequence[int]
@@ -77,7 +77,7 @@ def search_ids(search: Search, params: Params, mesh: Mesh, requests: Sequence[Re
 
 
 def score_ids(
-    model: Transformer,
+    model: Models,
     params: Params,
     mesh: Mesh,
     sources: Sequence[Ids],

@@ -33,7 +33,7 @@ def evaluate(
         style: As in `score_translations`.
         confidence: As in `score_translations`.
         tokenize: As in `score_translations`.
-        **options: Those of `Translator.search`.
+        **options: Those of `Translator.search`. As there, `split` is "long" by default.
 
     Returns:
         The result of `score_translations`, or for a parser that of `evalb`.

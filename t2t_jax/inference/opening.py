@@ -1,25 +1,36 @@
 """The ways to get a `Translator` from files."""
 
+import os
+from collections.abc import Sequence
+
 from t2t_jax import files
 from t2t_jax.convert.from_marian import read_marian
+from t2t_jax.inference.ensemble import Ensemble
 from t2t_jax.inference.translator import Translator
 from t2t_jax.model.variant import ModelMaker
 from t2t_jax.storage.loading import load_average, load_model
 from t2t_jax.storage.work_folder import WorkFolder
 
 
-def load(folder: files.PathLike, *, model: ModelMaker | None = None) -> Translator:
+def load(
+    folder: files.PathLike, *, model: ModelMaker | None = None, ensemble: Sequence[files.PathLike] = ()
+) -> Translator:
     """Opens a trained model.
 
     Args:
         folder: A model folder; a checkpoint, as in DIR/checkpoints/1500; or a work folder, which means its
             finished model or else its latest checkpoint.
         model: For a custom model, what was given to `train`.
+        ensemble: Further models, each given as `folder` is, to form an `Ensemble` with the first.
 
     Returns:
         The model, ready to translate.
     """
-    return Translator(*load_model(files.path(folder), model), model)
+    if isinstance(ensemble, str | os.PathLike):
+        raise TypeError("ensemble must be a list of folders, not one folder")
+    folders = [folder, *ensemble]
+    members = [Translator(*load_model(files.path(each), model), model) for each in folders]
+    return Ensemble(members, names=[str(each) for each in folders]) if len(members) > 1 else members[0]
 
 
 def average(workdir: files.PathLike, last: int = 5, *, model: ModelMaker | None = None) -> Translator:

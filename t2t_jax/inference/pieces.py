@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from t2t_jax.config import DataConfig
@@ -17,10 +17,18 @@ from t2t_jax.text.split import split_line
 log = logging.getLogger(__name__)
 
 
-class Piece(NamedTuple):
-    """A line, or a part of one that is too long."""
+class Segment(NamedTuple):
+    """Text that the model is to take whole if it can: a line, or a sentence of one."""
 
-    line: int  # its index among the lines
+    text: str
+    line_number: int
+    prefix: str | None = None  # what its translation must start with
+
+
+class Piece(NamedTuple):
+    """A segment, or a part of one that is too long."""
+
+    segment: int  # its index among the segments
     text: str
     ids: list[int]
 
@@ -65,8 +73,19 @@ def with_target_tags(lines: list[str], to: str | None, vocabulary: Vocabulary, c
     return [f"{tag} {line}" if needs_tag(line) else line for line in lines]
 
 
-def cut_lines(lines: list[str], vocabulary: Vocabulary, config: DataConfig, first_line: int) -> list[Piece]:
-    """One piece for each line that fits in `data.max_length`, several for a longer one, and none for a blank one."""
+def as_segments(lines: list[str], prefixes: Sequence[str] | None, first_line: int) -> list[Segment]:
+    """Each line with its number, and with its prefix if there are any."""
+    if prefixes is None:
+        return [Segment(line, number) for number, line in enumerate(lines, first_line)]
+    texts = checked_lines("prefixes", prefixes, first_line)
+    if len(texts) != len(lines):
+        raise InputError(f"there are {len(lines)} sentences, but {len(texts)} prefixes")
+    return [Segment(line, first_line + index, texts[index]) for index, line in enumerate(lines)]
+
+
+def cut_segments(segments: Sequence[Segment], vocabulary: Vocabulary, config: DataConfig) -> list[Piece]:
+    """One piece for a segment that fits in `data.max_length`, several for a longer one, and none for a blank one."""
+    lines = [segment.text for segment in segments]
     language = config.languages[0] if config.languages else None
 
     def fits(tag_count: int, text: str) -> bool:
@@ -82,8 +101,8 @@ def cut_lines(lines: list[str], vocabulary: Vocabulary, config: DataConfig, firs
         parts = [" ".join([*tags, part]) for part in split_line(text, functools.partial(fits, len(tags)), language)]
         pieces += [Piece(index, *part) for part in zip(parts, vocabulary.encode(parts), strict=True)]
         log.warning(
-            f"line {first_line + index} has {len(ids):,} tokens, more than the model's {config.max_length}; "
-            f"it is taken in {len(parts):,} pieces"
+            f"line {segments[index].line_number} has {len(ids):,} tokens in one segment, "
+            f"more than the model's {config.max_length}; it is taken in {len(parts):,} pieces"
         )
     return pieces
 

@@ -15,6 +15,7 @@ from t2t_jax import parallel
 from t2t_jax.batch import Tokens
 from t2t_jax.config import DecodeConfig
 from t2t_jax.decoding.beam import length_penalty, power_penalty
+from t2t_jax.decoding.ensemble import combine, mean_of_probabilities
 from t2t_jax.decoding.sampling import sample
 from t2t_jax.decoding.search import Constraint, Decoder, Hypotheses
 from t2t_jax.decoding.staged_beam import beam_search
@@ -22,6 +23,7 @@ from t2t_jax.errors import InputError
 from t2t_jax.model.cache import Cache
 from t2t_jax.model.transformer import Params, Transformer
 
+Models = Transformer | tuple[Transformer, ...]  # An ensemble is a tuple, and so are its params.
 USUAL_EXTRA_LENGTH = 8  # most output is at most this much longer than its padded source
 
 
@@ -52,7 +54,7 @@ class Sampling:
 class Search:
     """All that a search is compiled for, but for its shapes."""
 
-    model: Transformer
+    model: Models
     decode: DecodeConfig
     eos_id: int
     banned_ids: tuple[int, ...] = ()
@@ -86,12 +88,17 @@ def compiled_search(search: Search, mesh: Mesh, params: Params, rows: Rows) -> H
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def compiled_score(
-    model: Transformer, absent_ids: tuple[int, ...], mesh: Mesh, params: Params, source: Tokens, target: Tokens
+    model: Models, absent_ids: tuple[int, ...], mesh: Mesh, params: Params, source: Tokens, target: Tokens
 ) -> Float[Array, " B"]:
     """log P(target | source) for each row."""
 
     def score(params: Params, source: Tokens, target: Tokens) -> Array:
-        logits = _without(absent_ids, jnp.asarray(model.apply({"params": params}, source, target)))
+        logits = mean_of_probabilities(
+            [
+                _without(absent_ids, jnp.asarray(member.apply({"params": weights}, source, target)))
+                for member, weights in _members(model, params)
+            ]
+        )
         log_probs = jnp.take_along_axis(jax.nn.log_softmax(logits), target.ids[..., None], axis=-1)[..., 0]
         return jnp.sum(log_probs, axis=-1, where=target.segments > 0)
 
@@ -114,7 +121,9 @@ def _search(search: Search, on_cpu: bool, params: Params, rows: Rows) -> Hypothe
     if shrink_to and not search.constraint:
         room = min(max_length, source_length + USUAL_EXTRA_LENGTH)
 
-    decoder, banned_ids = _decoder(search, params, rows.source, room), search.banned_ids
+    members = _members(search.model, params)
+    decoder = combine([_decoder(search, member, weights, rows.source, room) for member, weights in members])
+    banned_ids = search.banned_ids
     if search.constraint:
         decoder = search.constraint.apply(decoder, rows.word_counts[:, None].repeat(search.width, axis=1))
         banned_ids += search.constraint.banned_ids
@@ -145,20 +154,24 @@ def _search(search: Search, on_cpu: bool, params: Params, rows: Rows) -> Hypothe
         penalty=length_penalty if decode.length_penalty == "paper" else power_penalty,
         reorder=decoder.reorder,
         shrink_to=shrink_to,
-        grow=(room, lambda cache: cache.grow(max_length)) if room < max_length else None,
+        grow=(room, lambda caches: tuple(cache.grow(max_length) for cache in caches)) if room < max_length else None,
         **common,
     )
 
 
-def _decoder(search: Search, params: Params, source: Tokens, steps: int) -> Decoder:
-    """The model as a search sees it, with room for this many steps."""
-    model = search.model.bind({"params": params})
+def _members(model: Models, params: Params) -> list[tuple[Transformer, Params]]:
+    """Each model of an ensemble with its weights. A single model is an ensemble of one."""
+    return list(zip(model, params, strict=True)) if isinstance(model, tuple) else [(model, params)]
+
+
+def _decoder(search: Search, model: Transformer, params: Params, source: Tokens, steps: int) -> Decoder:
+    """A model as a search sees it, with room for this many steps."""
 
     def step(cache: Cache, previous: Array, position: Array) -> tuple[Array, Cache]:
-        logits, cache = search.model.bind({"params": params}).step(cache, previous, position)
+        logits, cache = model.bind({"params": params}).step(cache, previous, position)
         return _without(search.absent_ids, logits), cache
 
-    return Decoder(step, model.start(source, steps, search.width), Cache.reorder)
+    return Decoder(step, model.bind({"params": params}).start(source, steps, search.width), Cache.reorder)
 
 
 def _without(ids: tuple[int, ...], logits: Float[Array, "... V"]) -> Float[Array, "... V"]:

@@ -1,8 +1,9 @@
 """A trained model, from text to text."""
 
+import functools
 import logging
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, TypedDict, Unpack
+from typing import Any, TypedDict, Unpack
 
 import jax
 import numpy as np
@@ -10,11 +11,13 @@ import numpy as np
 from t2t_jax import convert, files, parallel
 from t2t_jax.config import Config
 from t2t_jax.data.vocab import Vocabulary
-from t2t_jax.decoding.search import Hypotheses
 from t2t_jax.errors import InputError
 from t2t_jax.inference import batching
-from t2t_jax.inference.pieces import checked_lines, cut_lines, with_target_tags
-from t2t_jax.inference.programs import Sampling, Search
+from t2t_jax.inference.documents import Split, check_split, default_split, translate_document
+from t2t_jax.inference.pieces import Segment, as_segments, checked_lines, cut_segments, with_target_tags
+from t2t_jax.inference.programs import Models, Sampling, Search
+from t2t_jax.inference.results import Result, join_results, read_result, warn_of_cut_off_lines
+from t2t_jax.inference.results import Translation as Translation
 from t2t_jax.model.transformer import Params
 from t2t_jax.model.variant import ModelMaker, build_model, describe_variant
 from t2t_jax.parsing.task import parse
@@ -24,15 +27,6 @@ from t2t_jax.tasks import task_for
 
 log = logging.getLogger(__name__)
 MAX_SCORED_TOKENS = 4096
-
-
-class Translation(NamedTuple):
-    """One hypothesis. For a line that was translated in pieces, these are the pieces' joined or summed."""
-
-    text: str
-    score: float  # what the search ranks by: log_prob over the length penalty
-    log_prob: float
-    ids: list[int]
 
 
 class SearchOptions(TypedDict, total=False):
@@ -46,6 +40,8 @@ class SearchOptions(TypedDict, total=False):
     prefixes: Sequence[str] | None
     first_line: int
     to: str | None
+    split: Split | None
+    max_extra_length: int | None
 
 
 class Translator:
@@ -88,7 +84,16 @@ class Translator:
         convert.export(Trained(self.config, self.vocabulary, jax.device_get(self.params)), folder, format, quantization)
 
     def translate(self, sentences: Iterable[str], **options: Unpack[SearchOptions]) -> list[str]:
-        """Returns the best translation of each sentence. The options are those of `search`."""
+        """Translates the lines of a document.
+
+        Args:
+            sentences: The source text, a line each. A line may hold any number of sentences.
+            **options: Those of `search`. Here `split` is "sentences" by default, unless `nbest` is above 1.
+
+        Returns:
+            The best translation of each line.
+        """
+        options["split"] = options.get("split") or default_split(self.config, options.get("nbest", 1))
         return [best.text for best, *_ in self.search(sentences, **options)]
 
     def search(
@@ -103,6 +108,8 @@ class Translator:
         prefixes: Sequence[str] | None = None,
         first_line: int = 1,
         to: str | None = None,
+        split: Split | None = None,
+        max_extra_length: int | None = None,
     ) -> list[list[Translation]]:
         """Finds translations, with their scores.
 
@@ -116,26 +123,35 @@ class Translator:
             prefixes: For each sentence, whole words that its translation must start with.
             first_line: The first sentence's number, for messages and for seeding each line's draws.
             to: The target language of a multilingual model, for each line that starts with no tag such as >>de<<.
+            split: With "long", the default, the model sees each line whole unless it is too long. With "sentences"
+                it sees one sentence at a time, and indents, bullets, links and placeholders are copied.
+            max_extra_length: In place of the model's `decode.max_extra_length`: by how many tokens the output may
+                be longer than its source. Output that is cut off there gets a warning.
 
         Returns:
             For each sentence, up to `nbest` hypotheses, best first. A blank sentence has a single, empty one.
         """
         lines = checked_lines("sentences", sentences, first_line)
         lines = with_target_tags(lines, to, self.vocabulary, self.config.data)
-        search = self._plan(nbest, sampling, beam_size=beam_size, alpha=alpha, length_penalty=length_penalty)
-        unused_prefixes = self._prefix_ids(prefixes, len(lines), first_line)
-        pieces = cut_lines(lines, self.vocabulary, self.config.data, first_line)
-        requests = [
-            # A line's prefix goes to its first piece.
-            batching.Request(
-                piece.ids, first_line + piece.line, len(piece.text.split()), unused_prefixes.pop(piece.line, None)
-            )
-            for piece in pieces
-        ]
-        by_line: list[list[list[Translation]]] = [[] for _ in lines]
-        for piece, found in zip(pieces, batching.search_ids(search, self.params, self._mesh, requests), strict=True):
-            by_line[piece.line].append(self._translations(found, first_line + piece.line))
-        return [_join_pieces(line) for line in by_line]
+        split = split or "long"
+        check_split(split, self.config)
+        search = self._plan(
+            nbest,
+            sampling,
+            beam_size=beam_size,
+            alpha=alpha,
+            length_penalty=length_penalty,
+            max_extra_length=max_extra_length,
+        )
+        segments = as_segments(lines, prefixes, first_line)
+        search_segments = functools.partial(self._search_segments, search)
+        if split == "sentences":
+            language = self.config.data.languages[0] if self.config.data.languages else None
+            results = translate_document(segments, search_segments, self.vocabulary, language)
+        else:
+            results = search_segments(segments)
+        warn_of_cut_off_lines(results, first_line, search.decode.max_extra_length)
+        return [result.nbest for result in results]
 
     def parse(self, sentences: Iterable[str], **options: Unpack[SearchOptions]) -> list[Tree]:
         """Returns a well-formed tree over exactly the words of each tokenised sentence. The options are `search`'s."""
@@ -157,7 +173,12 @@ class Translator:
         for name, sentences in (("source", sources), ("target", targets)):
             for number, ids in enumerate(sentences, 1):
                 self._check_ids(ids, f"{name} {number}")
-        return batching.score_ids(self.model, self.params, self._mesh, sources, targets, self.vocabulary.absent_ids)
+        models, params = self._models_and_params()
+        return batching.score_ids(models, params, self._mesh, sources, targets, self.vocabulary.absent_ids)
+
+    def _models_and_params(self) -> tuple[Models, Params]:
+        """What searches and scores. An ensemble gives a tuple of each."""
+        return self.model, self.params
 
     def _check_ids(self, sentence: Sequence[int], name: str) -> None:
         ids = np.asarray(sentence)
@@ -176,8 +197,9 @@ class Translator:
         decode = self.config.replace(changes).decode
         if not 1 <= nbest <= decode.beam_size:
             raise InputError(f"nbest must be from 1 to the beam size, {decode.beam_size}, not {nbest}")
+        models, _ = self._models_and_params()
         return Search(
-            model=self.model,
+            model=models,
             decode=decode,
             eos_id=self.vocabulary.eos_id,
             banned_ids=self.vocabulary.banned_ids,
@@ -187,36 +209,22 @@ class Translator:
             constraint=task_for(self.config).constraint(self.vocabulary),
         )
 
-    def _prefix_ids(self, prefixes: Sequence[str] | None, lines: int, first_line: int) -> dict[int, list[int]]:
-        """Each line's prefix, without an end token."""
-        if prefixes is None:
-            return {}
-        texts = checked_lines("prefixes", prefixes, first_line)
-        if len(texts) != lines:
-            raise InputError(f"there are {lines} sentences, but {len(texts)} prefixes")
-        return {line: ids[:-1] for line, ids in enumerate(self.vocabulary.encode(texts, "target"))}
-
-    def _translations(self, found: Hypotheses, line_number: int) -> list[Translation]:
-        translations = []
-        for padded_ids, length, log_prob, score in zip(*found, strict=True):
-            if score > -np.inf:
-                ids = padded_ids[:length].tolist()
-                translations.append(Translation(self.vocabulary.decode(ids), float(score), float(log_prob), ids))
-        if not translations:
-            raise InputError(f"line {line_number}: the model gives no finite score; its weights are broken")
-        return translations
-
-
-def _join_pieces(pieces: Sequence[Sequence[Translation]]) -> list[Translation]:
-    """A line's n-best list, from those of its pieces: the best of each together, then the second best, and so on."""
-    if not pieces:
-        return [Translation("", 0.0, 0.0, [])]
-    return [
-        Translation(
-            text=" ".join(part.text for part in parts if part.text),
-            score=sum(part.score for part in parts),
-            log_prob=sum(part.log_prob for part in parts),
-            ids=[token for part in parts for token in part.ids],
-        )
-        for parts in zip(*pieces, strict=False)
-    ]
+    def _search_segments(self, search: Search, segments: Sequence[Segment]) -> list[Result]:
+        pieces = cut_segments(segments, self.vocabulary, self.config.data)
+        prefixes = {index: segment.prefix for index, segment in enumerate(segments) if segment.prefix is not None}
+        encoded_prefixes = self.vocabulary.encode(prefixes.values(), "target")
+        unused_prefixes = {index: ids[:-1] for index, ids in zip(prefixes, encoded_prefixes, strict=True)}
+        requests = [
+            batching.Request(
+                ids=piece.ids,
+                line_number=segments[piece.segment].line_number,
+                word_count=len(piece.text.split()),
+                prefix=unused_prefixes.pop(piece.segment, None),  # A segment's prefix goes to its first piece.
+            )
+            for piece in pieces
+        ]
+        _, params = self._models_and_params()
+        by_segment: list[list[Result]] = [[] for _ in segments]
+        for piece, found in zip(pieces, batching.search_ids(search, params, self._mesh, requests), strict=True):
+            by_segment[piece.segment].append(read_result(found, self.vocabulary, segments[piece.segment].line_number))
+        return [join_results(results) for results in by_segment]

@@ -71,7 +71,8 @@ class TranslationTask:
         return None
 
     def predict(self, translator: "Translator", sources: Sequence[str], **options: Any) -> list[str]:
-        return translator.translate(sources, **options)
+        """Each source is one segment, as in `search`, unless `split` says otherwise."""
+        return [best.text for best, *_ in translator.search(sources, **options)]
 
     def grade(
         self, config: Config, outputs: Sequence[str], examples: Sequence[Example], **options: Any

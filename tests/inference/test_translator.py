@@ -47,7 +47,7 @@ def test_a_5000_token_line_is_translated_sentence_by_sentence_with_a_warning(tra
     lines = [SOURCES[0], " ".join(SOURCES * 3), SOURCES[1]]
     assert len(translator.vocabulary.encode(lines)[1]) > 5000
     separately = translator.translate(SOURCES)
-    assert translator.translate(lines) == [separately[0], " ".join(separately * 3), separately[1]]
+    assert translator.translate(lines, split="long") == [separately[0], " ".join(separately * 3), separately[1]]
     assert "line 2 has" in caplog.text
 
 
