@@ -40,6 +40,7 @@ from .parallel.cluster import connect as connect
 from .parsing.evalb import evalb as evalb
 from .parsing.trees import Tree as Tree
 from .scoring.bleu import score_translations as score_translations
+from .scoring.significance import compare as compare
 from .tools.attention import AttentionMaps as AttentionMaps
 from .tools.attention import attention_maps as attention_maps
 from .tools.check import check as check

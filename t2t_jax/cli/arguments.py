@@ -125,9 +125,10 @@ def add_streams(parser: Parser) -> None:
     add_one_side(parser)
 
 
-def add_scoring(parser: Parser) -> None:
+def add_scoring(parser: Parser, confidence: bool = True) -> None:
     parser.add_argument("--style", choices=STYLES, help="a tokenised BLEU, to compare with published scores")
-    parser.add_argument("--confidence", action="store_true", help="add a bootstrap 95%% interval")
+    if confidence:
+        parser.add_argument("--confidence", action="store_true", help="add a bootstrap 95%% interval")
     parser.add_argument("--tokenize", metavar="NAME", help="sacreBLEU's tokeniser, such as 13a, zh or char")
 
 

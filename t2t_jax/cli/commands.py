@@ -168,6 +168,16 @@ def run_bleu(args: Namespace) -> None:
     print_figures(args, t2t_jax.score_translations(*columns, **options), describe_scores)
 
 
+def run_compare(args: Namespace) -> None:
+    from t2t_jax.scoring.significance import describe
+
+    names = [args.baseline, *args.systems]
+    rows = list(read_aligned([args.reference, *names], args.encoding, args.corpus_format))
+    reference, *systems = ([row[column] for row in rows] for column in range(1 + len(names)))
+    options = _given(args, "style", "lang", "tokenize")
+    print_figures(args, t2t_jax.compare(systems, reference, names=names, **options), describe)
+
+
 def run_evalb(args: Namespace) -> None:
     print_figures(
         args, t2t_jax.evalb(args.gold, args.test, **_given(args, "params", "encoding", "gold_tags")), describe_scores

@@ -110,6 +110,18 @@ def make_parser() -> Parser:
     parser.add_argument("references", metavar="REF", nargs="+", help="one file for each reference")
     parser.add_argument("--lang", help="the target language, which picks the tokeniser")
 
+    parser = command(
+        "compare",
+        "score several systems, and test whether each differs from the first",
+        "reference.de baseline.de new.de --lang de",
+        (add_one_side, add_json),
+    )
+    add_scoring(parser, confidence=False)  # it always gives intervals
+    parser.add_argument("reference", metavar="REF", help="the reference")
+    parser.add_argument("baseline", metavar="HYP", help="the baseline's translations")
+    parser.add_argument("systems", metavar="HYP", nargs="+", help="the translations of each other system")
+    parser.add_argument("--lang", help="the target language, which picks the tokeniser")
+
     parser = command("average", "average a run's last checkpoints", "runs/mine --last 5 --output models/mine", ())
     parser.add_argument("workdir", metavar="DIR", help="a work folder")
     parser.add_argument("--last", type=int, default=5, metavar="N", help="default: 5")

@@ -74,9 +74,9 @@ class WorkFolder:
             lines = (getattr(output, kind).replace("\n", " ") + "\n" for output in outputs)
             files.write(self._output_file(key, kind), "".join(lines))
 
-    def test_outputs(self) -> list[Output]:
-        """Each sentence of the first test set, once they have been scored."""
-        paths = [self._output_file("test", kind) for kind in Output._fields]
+    def test_outputs(self, key: str = "test") -> list[Output]:
+        """Each sentence of a test set, by default the first, once they have been scored."""
+        paths = [self._output_file(key, kind) for kind in Output._fields]
         if not all(path.exists() for path in paths):
             return []
         columns = [path.read_bytes().decode().removesuffix("\n").split("\n") for path in paths]

@@ -93,3 +93,18 @@ def test_a_tiny_test_set_gets_a_warning_and_blank_output_a_zero(caplog):
 def test_mistakes_are_named(systems, options, message):
     with pytest.raises(InputError, match=message):
         compare(systems, REFERENCE, **options)
+
+
+def test_the_command_reads_files_as_bleu_does(cli, tmp_path):
+    files = [tmp_path / name for name in ("ref", "old", "new")]
+    for file, lines in zip(files, (REFERENCE, BASELINE, BETTER), strict=True):
+        file.write_text("\r\n".join(lines), encoding="latin-1")
+    flags = ("--encoding", "latin-1", "--lang", "zh")
+    expected = compare([BASELINE, BETTER], REFERENCE, names=[str(file) for file in files[1:]], lang="zh")
+    assert json.loads(cli("compare", *files, *flags, "--json").out) == expected
+    assert cli("compare", *files, *flags).out == describe(expected) + "\n"
+    files[2].write_text("one line")
+    assert "new has 1" in cli("compare", *files, *flags, status=2).err
+    for file in files:
+        file.write_text("")
+    assert "nothing to score" in cli("compare", *files, status=2).err

@@ -44,13 +44,5 @@ def _test_sets(work: WorkFolder, results: dict[str, Any]) -> list[ScoredSet]:
     sets: list[ScoredSet] = []
     for name, scores in scores_by_name.items():
         key = f"test.{name}" if sets else "test"
-        sets.append(ScoredSet(name, key, scores, _outputs(work, key)))
+        sets.append(ScoredSet(name, key, scores, work.test_outputs(key)))
     return sets
-
-
-def _outputs(work: WorkFolder, key: str) -> list[Output]:
-    paths = [work.outputs / f"{key}.{kind}" for kind in Output._fields]
-    if not all(path.exists() for path in paths):
-        return []
-    columns = [path.read_bytes().decode().removesuffix("\n").split("\n") for path in paths]
-    return [Output(*row) for row in zip(*columns, strict=False)]
