@@ -17,11 +17,10 @@ from t2t_jax import batches
 from t2t_jax.data.packing import WINDOW
 from t2t_jax.data.prepared import Prepared
 
-
 # The commonest words are real ones, so that the language identifier takes the text for what it stands in for.
 COMMON_WORDS = {
     "en": "the of and to in that is for it with was this are have not which be by we from they would their been there",
-    "de": "die der und in zu den das nicht von sie ist des sich mit dem dass ein auf eine auch werden für wir über wird",
+    "de": "die der und in zu den das nicht von sie ist des sich mit dem dass ein auf eine auch werden für wir über",
 }
 VOWELS = {"en": "aeiouy", "de": "aeiouäü"}
 LEXICON_SIZE = 400_000
@@ -91,7 +90,12 @@ def time_batches(folder: Path) -> dict[str, float]:
     first, start = time.perf_counter() - start, time.perf_counter()
     tokens = sum(np.count_nonzero(batch.target.segments) for batch in itertools.islice(stream, 500))
     speed = tokens / (time.perf_counter() - start)
-    return {"pairs_kept": pairs, "first_batch_seconds": first, "target_tokens_per_second": speed, "batching_private_mb": private_mb("self")}
+    return {
+        "pairs_kept": pairs,
+        "first_batch_seconds": first,
+        "target_tokens_per_second": speed,
+        "batching_private_mb": private_mb("self"),
+    }
 
 
 def main() -> None:

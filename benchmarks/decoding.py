@@ -17,7 +17,7 @@ import t2t_jax as product
 from t2t_jax import parallel
 from t2t_jax.data.prepared import Prepared
 from t2t_jax.data.vocab import MarianVocabulary
-from t2t_jax.inference import batching
+from t2t_jax.inference import batching, queues
 from t2t_jax.inference.programs import Search
 
 Round = Callable[[], dict[str, Any]]
@@ -89,13 +89,21 @@ def transformers_text(translator: product.Translator, beam_size: int) -> Transla
     return translate
 
 
+def _our_text_round(model: str, search: str) -> Round:
+    return _text_round(model, functools.partial(_trained(model).translate, beam_size=4, search=search, split="long"))
+
+
+def t2t_jax_exact(work: str, args: argparse.Namespace) -> Round:
+    return _our_text_round(args.model, "exact")
+
+
 def t2t_jax(work: str, args: argparse.Namespace) -> Round:
     if work == "decode_text":
-        return _text_round(args.model, functools.partial(_trained(args.model).translate, beam_size=4))
+        return _our_text_round(args.model, "fast")
     base, mesh = _base(), parallel.make_mesh(jax.local_devices())
     search = Search(base.model, base.config.decode, eos_id=0, banned_ids=(0,))
     run = functools.partial(
-        batching.search_ids, search, base.params, mesh, [batching.Request([*ids, 0]) for ids in FIXED]
+        queues.search_ids, search, base.params, mesh, [batching.Request([*ids, 0]) for ids in FIXED]
     )
     return lambda: {"tokens": sum(int(found.lengths[0]) for found in run())}
 
@@ -118,7 +126,7 @@ def main() -> None:
     model = parser.parse_args().model
     ours, examples = _trained(model), Prepared(Path(model) / "data").examples("test")
     sources = [example.source for example in examples]
-    expected = np.array(ours.translate(sources, beam_size=1))
+    expected = np.array(ours.translate(sources, beam_size=1, split="long"))
     for name, peer in (("CTranslate2", ctranslate2_text), ("transformers", transformers_text)):
         print(f"{name}: the same greedy text on {np.sum(expected == peer(ours, 1)(sources))} of {len(sources)} lines")
     with tempfile.TemporaryDirectory() as folder:

@@ -22,7 +22,7 @@ RACES = {
     "train_tiny": ("training", ("t2t_jax", "pytorch")),
     "train_base": ("training", ("t2t_jax", "pytorch")),
     "decode_fixed": ("decoding", ("t2t_jax", "ctranslate2")),
-    "decode_text": ("decoding", ("t2t_jax", "ctranslate2", "transformers")),
+    "decode_text": ("decoding", ("t2t_jax", "t2t_jax_exact", "ctranslate2", "transformers")),
     "gpu_base": ("training", ("t2t_jax", "t2t_jax_plain", "t2t_jax_cudnn", "pytorch_compiled")),
     "gpu_big": ("training", ("t2t_jax", "t2t_jax_plain", "t2t_jax_cudnn", "pytorch_compiled")),
 }

@@ -11,11 +11,11 @@ from .config import VocabConfig as VocabConfig
 from .config import load_config as load_config
 from .data.vocab import Vocabulary as Vocabulary
 from .data.vocab import train_vocabulary as train_vocabulary
+from .decoding.any_model import beam_search as beam_search
 from .decoding.beam import length_penalty as length_penalty
 from .decoding.beam import power_penalty as power_penalty
 from .decoding.sampling import sample as sample
 from .decoding.search import Hypotheses as Hypotheses
-from .decoding.staged_beam import beam_search as beam_search
 from .errors import InputError as InputError
 from .inference.evaluation import evaluate as evaluate
 from .inference.evaluation import score_corpus as score_corpus
@@ -23,6 +23,7 @@ from .inference.opening import average as average
 from .inference.opening import import_marian as import_marian
 from .inference.opening import load as load
 from .inference.programs import Sampling as Sampling
+from .inference.results import DetailedTranslation as DetailedTranslation
 from .inference.translator import Translation as Translation
 from .inference.translator import Translator as Translator
 from .model.attention import Memory as Memory

@@ -17,6 +17,7 @@ class Task(Protocol):
     """Translation and parsing each fill this, and the rest of the package treats them alike."""
 
     validation_scores: tuple[str, ...]  # those of `grade`'s scores that a run logs and can select by
+    takes_documents: bool  # whether a line may be split into sentences
 
     def read_examples(
         self, corpus: Sequence[str], config: "DataConfig", on_skip: "OnSkip | None" = None

@@ -102,7 +102,8 @@ def test_the_recipes_run(cli, tmp_path, monkeypatch):
 def test_links_lead_somewhere(page):
     folder = ROOT if page == "README.md" else ROOT / "docs"
     for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", PAGES[page]):
-        assert (target := folder / (file or page)).exists(), file
+        target = folder / (file or page)
+        assert target.exists(), file
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]

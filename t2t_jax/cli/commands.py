@@ -46,7 +46,7 @@ def _run_config(args: Namespace) -> "Config":
 
 
 def _search_options(args: Namespace) -> dict[str, Any]:
-    return _given(args, "beam_size", "alpha", "length_penalty", "max_extra_length", "to", "split")
+    return _given(args, "search", "beam_size", "alpha", "length_penalty", "max_extra_length", "to", "split")
 
 
 def _connect(args: Namespace) -> bool:
@@ -106,16 +106,16 @@ def run_prepare(args: Namespace) -> None:
 def run_translate(args: Namespace) -> None:
     from t2t_jax.inference.documents import default_split
 
-    translator, options = _load(args), _search_options(args) | {"nbest": args.nbest}
+    translator, options = _load(args), _search_options(args) | {"nbest": args.nbest, "details": args.details}
     options.setdefault("split", default_split(translator.config, args.nbest))
     if (sampling := _given(args, "temperature", "top_k", "top_p", "seed")) or args.sample:
         options["sampling"] = t2t_jax.Sampling(**sampling)
     translator.search([], **options)  # refuses bad options before any input is awaited
 
-    def convert(lines: list[str], first: int) -> list[str]:
-        prefixes = [args.prefix] * len(lines) if args.prefix else None
+    def convert(lines: list[str], first: int, prefixes: list[str] | None) -> list[str]:
+        prefixes = [args.prefix] * len(lines) if args.prefix else prefixes
         found = translator.search(lines, first_line=first, prefixes=prefixes, **options)
-        if not args.jsonl and args.nbest == 1:
+        if not (args.jsonl or args.details or args.nbest > 1):
             return [best.text for best, *_ in found]
         records = (
             {"line": number, "source": line, "translation": nbest[0].text, "nbest": [h._asdict() for h in nbest]}
@@ -123,14 +123,14 @@ def run_translate(args: Namespace) -> None:
         )
         return [json.dumps(record, ensure_ascii=False) for record in records]
 
-    convert_lines(args, convert)
+    convert_lines(args, convert, args.prefixes)
 
 
 def run_parse(args: Namespace) -> None:
     translator, options = _load(args), _search_options(args)
     translator.parse([], **options)
 
-    def convert(lines: list[str], first: int) -> list[str]:
+    def convert(lines: list[str], first: int, _: list[str] | None) -> list[str]:
         return [str(tree) if tree.children else "" for tree in translator.parse(lines, first_line=first, **options)]
 
     convert_lines(args, convert)

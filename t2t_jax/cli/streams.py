@@ -1,6 +1,7 @@
 """The input and output of the commands that write a line for each line."""
 
 import contextlib
+import itertools
 import os
 import stat
 import sys
@@ -11,22 +12,34 @@ from typing import IO
 from t2t_jax import files
 from t2t_jax.errors import InputError
 from t2t_jax.text.corpus import read_sentence_batches
+from t2t_jax.text.lines import read_lines
+
+Convert = Callable[[list[str], int, list[str] | None], list[str]]
+"""From (lines, the number of the first, their prefixes) to the lines to write."""
 
 
-def convert_lines(args: Namespace, convert: Callable[[list[str], int], list[str]]) -> None:
-    """Streams `--input` to `--output` through `convert(lines, number of the first)`."""
+def convert_lines(args: Namespace, convert: Convert, prefix_file: str | None = None) -> None:
+    """Streams `--input`, and a file with a prefix for each of its lines, to `--output`."""
     destination = "-" if args.output == "/dev/stdout" else args.output
-    source_file = _identity(args.input, sys.stdin)
-    if source_file is not None and source_file == _identity(destination, sys.stdout):
-        raise InputError(
-            f"{'standard output' if destination == '-' else destination}: is the input too, which would be lost"
-        )
+    if prefix_file == args.input == "-":
+        raise InputError("standard input can stand for only one of --input and --prefixes")
+    for name in filter(None, (args.input, prefix_file)):
+        source_file = _identity(name, sys.stdin)
+        if source_file is not None and source_file == _identity(destination, sys.stdout):
+            shown = "standard output" if destination == "-" else destination
+            raise InputError(f"{shown}: is the input too, which would be lost")
+    all_prefixes = read_lines(prefix_file, args.encoding) if prefix_file else iter(())
     with contextlib.nullcontext(sys.stdout.buffer) if destination == "-" else files.replacing(destination) as output:
         done = 0
         for lines in read_sentence_batches(args.input, args.encoding, args.corpus_format):
-            output.write("".join(f"{line}\n" for line in convert(lines, done + 1)).encode())
+            prefixes = list(itertools.islice(all_prefixes, len(lines))) if prefix_file else None
+            if prefixes is not None and len(prefixes) < len(lines):
+                raise InputError(f"{prefix_file}: has {done + len(prefixes):,} lines, but the input has more")
+            output.write("".join(f"{line}\n" for line in convert(lines, done + 1, prefixes)).encode())
             output.flush()
             done += len(lines)
+        if any(prefix.strip() for prefix in all_prefixes):
+            raise InputError(f"{prefix_file}: has more lines than the input's {done:,}")
 
 
 def _identity(name: str, standard_stream: IO) -> object:

@@ -198,6 +198,7 @@ class DecodeConfig(_Section):
     """The `[decode]` section: the search (paper, section 6.1)."""
 
     beam_size: Annotated[int, Field(ge=1, le=MAX_BEAM_SIZE, strict=True), Role.SEARCH] = 4
+    search: Annotated[Literal["exact", "fast"], Role.SEARCH] = "exact"
     alpha: Annotated[float, Field(ge=0, le=10, strict=True), Role.SEARCH] = 0.6
     length_penalty: Annotated[Literal["paper", "power"], Role.SEARCH] = "paper"
     max_extra_length: Annotated[int, Field(ge=0, le=4096, strict=True), Role.SEARCH] = 50

@@ -12,10 +12,12 @@ from t2t_jax.config import Config
 from t2t_jax.data.vocab import Vocabulary
 from t2t_jax.errors import InputError
 from t2t_jax.inference.pieces import Segment
-from t2t_jax.inference.results import Result, join_results
+from t2t_jax.inference.results import Result, by_rank, join_hypotheses
+from t2t_jax.tasks import task_for
 from t2t_jax.text.clean import clean
-from t2t_jax.text.layout import Part, cut_around_spans, one_line, put_together, take_apart
+from t2t_jax.text.layout import Part, cut_around_spans, one_line, put_together, take_apart, without_false_stop
 from t2t_jax.text.stand_ins import Masked, mask
+from t2t_jax.text.word_links import Stretch, copied, join_links
 
 Split = Literal["sentences", "long"]
 SearchSegments = Callable[[Sequence[Segment]], list[Result]]
@@ -23,13 +25,13 @@ SearchSegments = Callable[[Sequence[Segment]], list[Result]]
 
 def default_split(config: Config, nbest: int) -> Split:
     """How `translate` splits unasked. A line is one segment for an n-best list and for a parser."""
-    return "sentences" if nbest == 1 and config.data.task != "parsing" else "long"
+    return "sentences" if nbest == 1 and task_for(config).takes_documents else "long"
 
 
 def check_split(split: str, config: Config) -> None:
     if split not in ("sentences", "long"):
         raise InputError(f"split must be sentences or long, not {split!r}")
-    if split == "sentences" and config.data.task == "parsing":
+    if split == "sentences" and not task_for(config).takes_documents:
         raise InputError("a parser takes each line as one sentence, so split must be long")
 
 
@@ -60,12 +62,21 @@ class _Line:
 
     def result(self) -> Result:
         parts = [part for part, _ in self.parts]
-
-        def join_texts(translations: list[str]) -> str:
-            remaining = iter(translations)
-            return put_together(parts, [part.text if part.is_copied else next(remaining) for part in parts])
-
-        return join_results([result for _, result in self.parts if result is not None], join_texts)
+        results = [result for _, result in self.parts if result is not None]
+        nbest = []
+        for hypotheses in by_rank(results):
+            remaining, stretches = iter(hypotheses), []
+            for part in parts:
+                if part.is_copied:
+                    stretches.append(copied(part.text))
+                else:
+                    hypothesis = next(remaining)
+                    target = without_false_stop(part, hypothesis.text)
+                    stretches.append(Stretch(part.text, target, hypothesis.alignment))
+            source = "".join(part.text for part in parts)
+            text = put_together(parts, [stretch.target for stretch in stretches])
+            nbest.append(join_hypotheses(hypotheses, text, join_links(stretches, source, text)))
+        return Result(nbest, is_cut_off=any(result.is_cut_off for result in results))
 
 
 def translate_document(
@@ -116,7 +127,8 @@ def _restore(masked: Masked, result: Result) -> Result | None:
         text = masked.restore(hypothesis.text)
         if text is None:
             return None
-        nbest.append(hypothesis._replace(text=text))
+        links = masked.restore_links(hypothesis.text, hypothesis.alignment)
+        nbest.append(hypothesis._replace(text=text, alignment=links))
     return result._replace(nbest=nbest)
 
 

@@ -5,7 +5,7 @@ from typing import NoReturn
 
 from t2t_jax import files
 from t2t_jax.errors import InputError
-from t2t_jax.inference.programs import Models
+from t2t_jax.inference.decoders import Models
 from t2t_jax.inference.translator import Translator
 from t2t_jax.model.transformer import Params
 from t2t_jax.text.languages import same_direction

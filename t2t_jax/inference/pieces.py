@@ -29,8 +29,9 @@ class Piece(NamedTuple):
     """A segment, or a part of one that is too long."""
 
     segment: int  # its index among the segments
-    text: str
-    ids: list[int]
+    text: str  # without the tags
+    ids: list[int]  # which start with one for each tag
+    tag_count: int
 
 
 def checked_lines(name: str, sentences: Iterable[str], first_line: int = 1) -> list[str]:
@@ -94,12 +95,13 @@ def cut_segments(segments: Sequence[Segment], vocabulary: Vocabulary, config: Da
 
     pieces = []
     for index, (line, ids) in enumerate(zip(map(clean, lines), vocabulary.encode(lines), strict=True)):
+        tags, text = split_tags(line, vocabulary)
         if len(ids) <= config.max_length:
-            pieces += [Piece(index, line, ids)] if line else []
+            pieces += [Piece(index, text, ids, len(tags))] if line else []
             continue
-        tags, text = _split_tags(line, vocabulary)
-        parts = [" ".join([*tags, part]) for part in split_line(text, functools.partial(fits, len(tags)), language)]
-        pieces += [Piece(index, *part) for part in zip(parts, vocabulary.encode(parts), strict=True)]
+        parts = split_line(text, functools.partial(fits, len(tags)), language)
+        encoded = vocabulary.encode([" ".join([*tags, part]) for part in parts])
+        pieces += [Piece(index, part, part_ids, len(tags)) for part, part_ids in zip(parts, encoded, strict=True)]
         log.warning(
             f"line {segments[index].line_number} has {len(ids):,} tokens in one segment, "
             f"more than the model's {config.max_length}; it is taken in {len(parts):,} pieces"
@@ -107,7 +109,7 @@ def cut_segments(segments: Sequence[Segment], vocabulary: Vocabulary, config: Da
     return pieces
 
 
-def _split_tags(line: str, vocabulary: Vocabulary) -> tuple[list[str], str]:
+def split_tags(line: str, vocabulary: Vocabulary) -> tuple[list[str], str]:
     """The tags that a line starts with, one for the language and one for a corpus, and the rest."""
     tags = []
     for _ in range(2):

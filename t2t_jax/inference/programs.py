@@ -1,8 +1,8 @@
-"""The compiled programs that search and score one batch, on all of this host's devices."""
+"""The compiled programs that search, sample and score, on all of this host's devices."""
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,17 +14,16 @@ from jaxtyping import Array, Float, Int
 from t2t_jax import parallel
 from t2t_jax.batch import Tokens
 from t2t_jax.config import DecodeConfig
-from t2t_jax.decoding.beam import length_penalty, power_penalty
+from t2t_jax.decoding.beam import Beams, BeamSearch, length_penalty, power_penalty
 from t2t_jax.decoding.ensemble import combine, mean_of_probabilities
+from t2t_jax.decoding.pool import FastSearch, Outcome, PoolShape, search_queue
 from t2t_jax.decoding.sampling import sample
 from t2t_jax.decoding.search import Constraint, Decoder, Hypotheses
-from t2t_jax.decoding.staged_beam import beam_search
+from t2t_jax.decoding.top_k import best_extensions_by_block
 from t2t_jax.errors import InputError
+from t2t_jax.inference.decoders import Models, cache_width, members, model_decoder, without
 from t2t_jax.model.cache import Cache
-from t2t_jax.model.transformer import Params, Transformer
-
-Models = Transformer | tuple[Transformer, ...]  # An ensemble is a tuple, and so are its params.
-USUAL_EXTRA_LENGTH = 8  # most output is at most this much longer than its padded source
+from t2t_jax.model.transformer import Params
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,17 +59,16 @@ class Search:
     banned_ids: tuple[int, ...] = ()
     absent_ids: tuple[int, ...] = ()  # left out of the softmax
     nbest: int = 1
-    sampling: Sampling | None = None  # its seed is not used: each row brings its own
     constraint: Constraint | None = None
 
     @property
     def width(self) -> int:
-        """The number of live hypotheses a row."""
-        return self.nbest if self.sampling else self.decode.beam_size
+        """The number of live hypotheses a row. Sampling has one for each draw."""
+        return self.decode.beam_size
 
 
 class Rows(NamedTuple):
-    """One batch for a search, with one sentence a row."""
+    """The sentences for a search, one to a row. Rows of padding come last on each device."""
 
     source: Tokens
     seeds: Int[Array, " B"]  # for sampling
@@ -79,105 +77,121 @@ class Rows(NamedTuple):
     prefix: Int[Array, "B _"] | None  # padded with -1
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def compiled_search(search: Search, mesh: Mesh, params: Params, rows: Rows) -> Hypotheses:
-    """Each device searches its own rows, and stops when they are done."""
-    on_cpu = mesh.devices[0].platform == "cpu"
-    return _on_each_device(functools.partial(_search, search, on_cpu), mesh, params, rows)
+class _Encoded(NamedTuple):
+    rows: Rows
+    caches: tuple[Cache, ...]  # one for each model, with no room for steps yet
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def compiled_search(search: Search, pool: PoolShape, mesh: Mesh, params: Params, queue: Rows) -> Outcome:
+    """Each device works through its own rows of the queue, with a pool of its own."""
+
+    def on_one_device(params: Params, queue: Rows) -> Outcome:
+        encode = jax.jit(functools.partial(_encode, search, params))  # so that it is traced once
+        first_group = jax.tree.map(lambda x: x[: pool.slots], queue)
+        decoder = _decoder(search, params, encode(first_group), pool.room)  # of which only the functions are used
+        beam_search = (FastSearch if search.decode.search == "fast" else BeamSearch)(
+            step=decoder.step,
+            reorder=decoder.reorder,
+            beam_size=search.decode.beam_size,
+            alpha=search.decode.alpha,
+            penalty=length_penalty if search.decode.length_penalty == "paper" else power_penalty,
+            nbest=search.nbest,
+            select=best_extensions_by_block,
+            **_output_rules(search, queue),
+        )
+
+        def start(encoded: _Encoded) -> Beams:
+            state = _decoder(search, params, encoded, pool.room).state
+            return beam_search.start(state, _limits(search, encoded.rows), encoded.rows.prefix)
+
+        return search_queue(beam_search, pool, queue, queue.source.segments[:, 0].sum(), encode, start)
+
+    return on_each_device(on_one_device, mesh, params, queue)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def compiled_sample(search: Search, sampling: Sampling, mesh: Mesh, params: Params, rows: Rows) -> Hypotheses:
+    """Each device draws for its own rows. The seed of `sampling` is not used: each row brings its own."""
+
+    def on_one_device(params: Params, rows: Rows) -> Hypotheses:
+        rules = _output_rules(search, rows)
+        decoder = _decoder(search, params, _encode(search, params, rows), rules["max_length"])
+        keys = jax.vmap(jax.random.fold_in)(jax.vmap(jax.random.key)(rows.seeds), rows.line_numbers)
+        return sample(
+            decoder.step,
+            decoder.state,
+            _limits(search, rows),
+            keys,
+            num_samples=search.nbest,
+            temperature=sampling.temperature,
+            top_k=sampling.top_k,
+            top_p=sampling.top_p,
+            prefix=rows.prefix,
+            **rules,
+        )
+
+    return on_each_device(on_one_device, mesh, params, rows)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def compiled_score(
-    model: Models, absent_ids: tuple[int, ...], mesh: Mesh, params: Params, source: Tokens, target: Tokens
+    models: Models, absent_ids: tuple[int, ...], mesh: Mesh, params: Params, source: Tokens, target: Tokens
 ) -> Float[Array, " B"]:
     """log P(target | source) for each row."""
 
     def score(params: Params, source: Tokens, target: Tokens) -> Array:
-        logits = mean_of_probabilities(
-            [
-                _without(absent_ids, jnp.asarray(member.apply({"params": weights}, source, target)))
-                for member, weights in _members(model, params)
-            ]
-        )
-        log_probs = jnp.take_along_axis(jax.nn.log_softmax(logits), target.ids[..., None], axis=-1)[..., 0]
-        return jnp.sum(log_probs, axis=-1, where=target.segments > 0)
+        logits = [model.apply({"params": weights}, source, target) for model, weights in members(models, params)]
+        return jnp.sum(token_log_probs(logits, absent_ids, target), axis=-1, where=target.segments > 0)
 
-    return _on_each_device(score, mesh, params, source, target)
+    return on_each_device(score, mesh, params, source, target)
 
 
-def _search(search: Search, on_cpu: bool, params: Params, rows: Rows) -> Hypotheses:
-    decode, (row_count, source_length) = search.decode, rows.source.ids.shape
-    lengths = rows.source.segments.sum(axis=1)
-    limits = jnp.where(lengths > 0, lengths + decode.max_extra_length, 0)
-    max_length = source_length + decode.max_extra_length
-    if rows.prefix is not None:
-        limits += (rows.prefix >= 0).sum(axis=1)
-        max_length += rows.prefix.shape[1]
+def token_log_probs(logits: Sequence[Any], absent_ids: tuple[int, ...], target: Tokens) -> Float[Array, "B T"]:
+    """The log-probability of each target token, given each model's logits."""
+    log_probs = jax.nn.log_softmax(mean_of_probabilities([without(absent_ids, each) for each in logits]))
+    return jnp.take_along_axis(log_probs, target.ids[..., None], axis=-1)[..., 0]
 
-    # A CPU gains from leaving finished rows behind, and from a cache that starts only as long as most output is.
-    shrink_to, room = [], max_length
-    if on_cpu and not search.sampling:
-        shrink_to = [size for size in (row_count // 2, row_count // 8) if size > 1]
-    if shrink_to and not search.constraint:
-        room = min(max_length, source_length + USUAL_EXTRA_LENGTH)
 
-    members = _members(search.model, params)
-    decoder = combine([_decoder(search, member, weights, rows.source, room) for member, weights in members])
-    banned_ids = search.banned_ids
-    if search.constraint:
-        decoder = search.constraint.apply(decoder, rows.word_counts[:, None].repeat(search.width, axis=1))
-        banned_ids += search.constraint.banned_ids
-    common: dict[str, Any] = {
-        "max_length": max_length,
-        "eos_id": search.eos_id,
-        "banned_ids": banned_ids,
-        "prefix": rows.prefix,
-        "min_length": 1,
-    }
-    if sampling := search.sampling:
-        keys = jax.vmap(lambda seed, line: jax.random.fold_in(jax.random.key(seed), line))(
-            rows.seeds, rows.line_numbers
-        )
-        shaping: dict[str, Any] = {
-            "temperature": sampling.temperature,
-            "top_k": sampling.top_k,
-            "top_p": sampling.top_p,
-        }
-        return sample(decoder.step, decoder.state, limits, keys, num_samples=search.nbest, **common | shaping)
-    return beam_search(
-        decoder.step,
-        decoder.state,
-        limits,
-        beam_size=decode.beam_size,
-        alpha=decode.alpha,
-        nbest=search.nbest,
-        penalty=length_penalty if decode.length_penalty == "paper" else power_penalty,
-        reorder=decoder.reorder,
-        shrink_to=shrink_to,
-        grow=(room, lambda caches: tuple(cache.grow(max_length) for cache in caches)) if room < max_length else None,
-        **common,
+def _encode(search: Search, params: Params, rows: Rows) -> _Encoded:
+    caches = (
+        model.bind({"params": weights}).start(rows.source, 0, cache_width(search.width))
+        for model, weights in members(search.model, params)
     )
+    return _Encoded(rows, tuple(caches))
 
 
-def _members(model: Models, params: Params) -> list[tuple[Transformer, Params]]:
-    """Each model of an ensemble with its weights. A single model is an ensemble of one."""
-    return list(zip(model, params, strict=True)) if isinstance(model, tuple) else [(model, params)]
+def _decoder(search: Search, params: Params, encoded: _Encoded, room: int) -> Decoder:
+    """All the models and any constraint as one decoder, with room for this many steps."""
+    decoder = combine(
+        [
+            model_decoder(model, weights, cache.grow(room), search.width, search.absent_ids)
+            for (model, weights), cache in zip(members(search.model, params), encoded.caches, strict=True)
+        ]
+    )
+    if search.constraint is None:
+        return decoder
+    return search.constraint.apply(decoder, encoded.rows.word_counts[:, None].repeat(search.width, axis=1))
 
 
-def _decoder(search: Search, model: Transformer, params: Params, source: Tokens, steps: int) -> Decoder:
-    """A model as a search sees it, with room for this many steps."""
-
-    def step(cache: Cache, previous: Array, position: Array) -> tuple[Array, Cache]:
-        logits, cache = model.bind({"params": params}).step(cache, previous, position)
-        return _without(search.absent_ids, logits), cache
-
-    return Decoder(step, model.bind({"params": params}).start(source, steps, search.width), Cache.reorder)
+def _limits(search: Search, rows: Rows) -> Int[Array, " B"]:
+    """The most tokens of each row's output. A row of padding has none."""
+    lengths = rows.source.segments.sum(axis=1)
+    limits = jnp.where(lengths > 0, lengths + search.decode.max_extra_length, 0)
+    return limits if rows.prefix is None else limits + (rows.prefix >= 0).sum(axis=1)
 
 
-def _without(ids: tuple[int, ...], logits: Float[Array, "... V"]) -> Float[Array, "... V"]:
-    return jnp.where(np.isin(np.arange(logits.shape[-1]), ids), -jnp.inf, logits) if ids else logits
+def _output_rules(search: Search, rows: Rows) -> dict[str, Any]:
+    """The arguments that beam search and sampling share."""
+    padded_prefix = 0 if rows.prefix is None else rows.prefix.shape[1]
+    return {
+        "max_length": rows.source.ids.shape[1] + search.decode.max_extra_length + padded_prefix,
+        "min_length": 1,
+        "eos_id": search.eos_id,
+        "banned_ids": search.banned_ids + (search.constraint.banned_ids if search.constraint else ()),
+    }
 
 
-def _on_each_device(function: Callable[..., Any], mesh: Mesh, params: Params, *rows: Any) -> Any:
+def on_each_device(function: Callable[..., Any], mesh: Mesh, params: Params, *rows: Any) -> Any:
     specs = (parallel.REPLICATED, *[parallel.ROWS] * len(rows))
     return jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=parallel.ROWS, check_vma=False)(params, *rows)

@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections.abc import Iterable, Sequence
-from typing import Any, TypedDict, Unpack
+from typing import Any, Literal, TypedDict, Unpack
 
 import jax
 import numpy as np
@@ -12,11 +12,13 @@ from t2t_jax import convert, files, parallel
 from t2t_jax.config import Config
 from t2t_jax.data.vocab import Vocabulary
 from t2t_jax.errors import InputError
-from t2t_jax.inference import batching
+from t2t_jax.inference import batching, queues
+from t2t_jax.inference.decoders import Models
+from t2t_jax.inference.details import add_details
 from t2t_jax.inference.documents import Split, check_split, default_split, translate_document
-from t2t_jax.inference.pieces import Segment, as_segments, checked_lines, cut_segments, with_target_tags
-from t2t_jax.inference.programs import Models, Sampling, Search
-from t2t_jax.inference.results import Result, join_results, read_result, warn_of_cut_off_lines
+from t2t_jax.inference.pieces import Segment, as_segments, checked_lines, cut_segments, split_tags, with_target_tags
+from t2t_jax.inference.programs import Sampling, Search
+from t2t_jax.inference.results import DetailedTranslation, Result, join_results, read_result, warn_of_cut_off_lines
 from t2t_jax.inference.results import Translation as Translation
 from t2t_jax.model.transformer import Params
 from t2t_jax.model.variant import ModelMaker, build_model, describe_variant
@@ -24,6 +26,7 @@ from t2t_jax.parsing.task import parse
 from t2t_jax.parsing.trees import Tree
 from t2t_jax.storage.model_folder import Trained, check_params, save_model
 from t2t_jax.tasks import task_for
+from t2t_jax.text.clean import clean
 
 log = logging.getLogger(__name__)
 MAX_SCORED_TOKENS = 4096
@@ -32,6 +35,7 @@ MAX_SCORED_TOKENS = 4096
 class SearchOptions(TypedDict, total=False):
     """The keyword arguments of `Translator.search`."""
 
+    search: Literal["exact", "fast"] | None
     beam_size: int | None
     alpha: float | None
     length_penalty: str | None
@@ -42,6 +46,7 @@ class SearchOptions(TypedDict, total=False):
     to: str | None
     split: Split | None
     max_extra_length: int | None
+    details: bool
 
 
 class Translator:
@@ -110,7 +115,9 @@ class Translator:
         to: str | None = None,
         split: Split | None = None,
         max_extra_length: int | None = None,
-    ) -> list[list[Translation]]:
+        search: Literal["exact", "fast"] | None = None,
+        details: bool = False,
+    ) -> list[list[Any]]:
         """Finds translations, with their scores.
 
         Args:
@@ -127,31 +134,37 @@ class Translator:
                 it sees one sentence at a time, and indents, bullets, links and placeholders are copied.
             max_extra_length: In place of the model's `decode.max_extra_length`: by how many tokens the output may
                 be longer than its source. Output that is cut off there gets a warning.
+            search: In place of its `decode.search`: "exact" is the paper's, and "fast" stops sooner.
+            details: Adds each token's log-probability and a word alignment, at the cost of one more pass.
 
         Returns:
             For each sentence, up to `nbest` hypotheses, best first. A blank sentence has a single, empty one.
+            Each is a `Translation`, or with `details` a `DetailedTranslation`.
         """
-        lines = checked_lines("sentences", sentences, first_line)
-        lines = with_target_tags(lines, to, self.vocabulary, self.config.data)
+        given = checked_lines("sentences", sentences, first_line)
+        lines = with_target_tags(given, to, self.vocabulary, self.config.data)
         split = split or "long"
         check_split(split, self.config)
-        search = self._plan(
+        plan = self._plan(
             nbest,
             sampling,
+            search=search,
             beam_size=beam_size,
             alpha=alpha,
             length_penalty=length_penalty,
             max_extra_length=max_extra_length,
         )
         segments = as_segments(lines, prefixes, first_line)
-        search_segments = functools.partial(self._search_segments, search)
+        search_segments = functools.partial(self._search_segments, plan, sampling, details)
         if split == "sentences":
             language = self.config.data.languages[0] if self.config.data.languages else None
             results = translate_document(segments, search_segments, self.vocabulary, language)
         else:
             results = search_segments(segments)
-        warn_of_cut_off_lines(results, first_line, search.decode.max_extra_length)
-        return [result.nbest for result in results]
+        warn_of_cut_off_lines(results, first_line, plan.decode.max_extra_length)
+        if details:
+            return [self._counting_tags(line, result.nbest) for line, result in zip(given, results, strict=True)]
+        return [[Translation(h.text, h.score, h.log_prob, h.ids) for h in result.nbest] for result in results]
 
     def parse(self, sentences: Iterable[str], **options: Unpack[SearchOptions]) -> list[Tree]:
         """Returns a well-formed tree over exactly the words of each tokenised sentence. The options are `search`'s."""
@@ -175,6 +188,12 @@ class Translator:
                 self._check_ids(ids, f"{name} {number}")
         models, params = self._models_and_params()
         return batching.score_ids(models, params, self._mesh, sources, targets, self.vocabulary.absent_ids)
+
+    def _counting_tags(self, line: str, nbest: list[DetailedTranslation]) -> list[DetailedTranslation]:
+        """Has the alignments count any tags that the user's line starts with as words."""
+        _, text = split_tags(clean(line), self.vocabulary)
+        shift = len(line.split()) - len(text.split())
+        return [h._replace(alignment=sorted((source + shift, target) for source, target in h.alignment)) for h in nbest]
 
     def _models_and_params(self) -> tuple[Models, Params]:
         """What searches and scores. An ensemble gives a tuple of each."""
@@ -205,11 +224,12 @@ class Translator:
             banned_ids=self.vocabulary.banned_ids,
             absent_ids=self.vocabulary.absent_ids,
             nbest=int(nbest),
-            sampling=sampling,
             constraint=task_for(self.config).constraint(self.vocabulary),
         )
 
-    def _search_segments(self, search: Search, segments: Sequence[Segment]) -> list[Result]:
+    def _search_segments(
+        self, search: Search, sampling: Sampling | None, details: bool, segments: Sequence[Segment]
+    ) -> list[Result]:
         pieces = cut_segments(segments, self.vocabulary, self.config.data)
         prefixes = {index: segment.prefix for index, segment in enumerate(segments) if segment.prefix is not None}
         encoded_prefixes = self.vocabulary.encode(prefixes.values(), "target")
@@ -224,7 +244,24 @@ class Translator:
             for piece in pieces
         ]
         _, params = self._models_and_params()
-        by_segment: list[list[Result]] = [[] for _ in segments]
-        for piece, found in zip(pieces, batching.search_ids(search, params, self._mesh, requests), strict=True):
-            by_segment[piece.segment].append(read_result(found, self.vocabulary, segments[piece.segment].line_number))
-        return [join_results(results) for results in by_segment]
+        if sampling:
+            hypotheses = batching.sample_ids(search, sampling, params, self._mesh, requests)
+        else:
+            hypotheses = queues.search_ids(search, params, self._mesh, requests)
+        results = [
+            read_result(found, self.vocabulary, request.line_number)
+            for request, found in zip(requests, hypotheses, strict=True)
+        ]
+        if details:
+            results = add_details(search, params, self._mesh, self.vocabulary, pieces, results)
+        by_segment: list[list[int]] = [[] for _ in segments]
+        for index, piece in enumerate(pieces):
+            by_segment[piece.segment].append(index)
+        return [
+            join_results(
+                split_tags(clean(segment.text), self.vocabulary)[1],
+                [pieces[i].text for i in own],
+                [results[i] for i in own],
+            )
+            for segment, own in zip(segments, by_segment, strict=True)
+        ]

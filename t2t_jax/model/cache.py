@@ -52,11 +52,11 @@ def empty_cache(source: Tokens, memories: tuple[Memory, ...], max_length: int, b
     return Cache(memories, source_mask, target, ancestors, source).grow(max_length)
 
 
-def claim_slots(cache: Cache, first_slot: Int[Array, ""] | int) -> Bool[Array, "B W slots"]:
+def claim_slots(cache: Cache, first_slot: Int[Array, "*B"] | int) -> Bool[Array, "B W slots"]:
     """The cache's ancestors, once hypothesis w has taken slot `first_slot + w` for itself."""
     _, beam_size, slots = cache.ancestors.shape
-    own_slots = first_slot + jnp.arange(beam_size)
-    return cache.ancestors | (jnp.arange(slots) == own_slots[:, None])
+    own_slots = jnp.reshape(first_slot, (-1, 1)) + jnp.arange(beam_size)
+    return cache.ancestors | (jnp.arange(slots) == own_slots[..., None])
 
 
 def slot_tokens(cache: Cache) -> Tokens:
@@ -66,10 +66,12 @@ def slot_tokens(cache: Cache) -> Tokens:
     return Tokens(jnp.zeros_like(positions), jnp.ones_like(positions), positions)
 
 
-def write_memory(past: Memory, new: Memory, slot: Int[Array, ""] | int) -> Memory:
-    """`past`, with the keys and values of `new` from `slot` on."""
+def write_memory(past: Memory, new: Memory, slot: Int[Array, "*B"] | int) -> Memory:
+    """`past`, with the keys and values of `new` from `slot` on, which is one for all rows or one for each."""
+    if jnp.ndim(slot) == 1:
+        return jax.vmap(write_memory)(past, new, slot)
     write = jax.lax.dynamic_update_slice_in_dim
-    return Memory(write(past.keys, new.keys, slot, axis=3), write(past.values, new.values, slot, axis=2))
+    return Memory(write(past.keys, new.keys, slot, axis=-1), write(past.values, new.values, slot, axis=-2))
 
 
 def _extend(x: Array, count: int, axis: int) -> Array:

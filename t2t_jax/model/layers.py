@@ -88,7 +88,7 @@ class DecoderLayer(nn.Module):
         cross_mask: Bool[Array, "B T S"] | None = None,
         train: bool = False,
         past: Memory | None = None,
-        slot: Int[Array, ""] | int = 0,
+        slot: Int[Array, "*B"] | int = 0,
         tokens: Tokens | None = None,
         source_tokens: Tokens | None = None,
         past_tokens: Tokens | None = None,

@@ -23,8 +23,8 @@ class Parts:
         attention: A subclass of `MultiHeadAttention`, most simply one that overrides `attend`.
         feed_forward: Maps [..., D] to [..., D].
         norm: Maps [..., D] to [..., D].
-        positions: Takes the scaled embeddings [B, L, D] and their positions, [B, L] or in a search [1, 1], and
-            returns [B, L, D]. By default, the encoding that `model.positions` names is added.
+        positions: Takes the scaled embeddings [B, L, D] and their positions, [B, L] or in a search [B, 1] or
+            [1, 1], and returns [B, L, D]. By default, the encoding that `model.positions` names is added.
         cross_attention: For the decoder's attention to the source, if that is not to be `attention`.
     """
 

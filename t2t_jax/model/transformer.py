@@ -5,6 +5,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from t2t_jax.batch import Tokens, check_tokens, pad
@@ -119,29 +120,30 @@ class Transformer(nn.Module):
         return empty_cache(source, memories, max_length, beam_size)
 
     def step(
-        self, cache: Cache, previous: Int[Array, "B W"], position: Int[Array, ""] | int
+        self, cache: Cache, previous: Int[Array, "B W"], position: Int[Array, "*B"] | int
     ) -> tuple[Float[Array, "B W V"], Cache]:
         """Predicts one more token for each hypothesis.
 
         Args:
             cache: From `start`, or from the last step.
             previous: Each hypothesis's last token, [B, W]. It is ignored at position 0.
-            position: That of the token to predict, from 0.
+            position: That of the token to predict, from 0: one for all rows, or [B].
 
         Returns:
             Float32 logits, [B, W, V], and the cache for the next step. Beyond the cache's room, the logits are NaN.
         """
         rows, beam_size, slots = cache.ancestors.shape
         room = slots // beam_size
-        if not isinstance(position, jax.core.Tracer) and not 0 <= position < room:
+        if not isinstance(position, jax.core.Tracer) and not 0 <= np.min(position) <= np.max(position) < room:
             raise ValueError(f"position is {position}, but the cache has room for {room} steps; see Cache.grow")
         if previous.shape != (rows, beam_size):
             raise ValueError(f"previous must be [{rows}, {beam_size}] to match the cache, not {previous.shape}")
-        x = self.embedding(previous, jnp.full((1, 1), position), decoder=True)
+        positions = jnp.reshape(position, (-1, 1))
+        x = self.embedding(previous, positions, decoder=True)
         slot = position * beam_size
         ancestors = claim_slots(cache, slot)
         tokens = {
-            "tokens": Tokens(previous, jnp.ones_like(previous), jnp.full_like(previous, position)),
+            "tokens": Tokens(previous, jnp.ones_like(previous), jnp.zeros_like(previous) + positions),
             "source_tokens": cache.source_tokens,
             "past_tokens": slot_tokens(cache),
         }
@@ -150,7 +152,8 @@ class Transformer(nn.Module):
             x, memory = layer(x, source, ancestors, cache.source_mask, False, past, slot, **tokens)
             target.append(memory)
         x = self.decoder_norm(x) if self.config.pre_norm else x
-        x = jnp.where((position >= 0) & (position < room), x, jnp.nan)  # under `jit`, no error can be raised
+        has_room = (positions >= 0) & (positions < room)
+        x = jnp.where(has_room[..., None], x, jnp.nan)  # under `jit`, no error can be raised
         return self.logits(x), cache._replace(target=tuple(target), ancestors=ancestors)
 
 
@@ -168,4 +171,6 @@ def init_params(model: Transformer, key: Array) -> Params:
 
 
 def param_shapes(model: Transformer) -> Params:
+    """The weights' shapes. They are the same for any `dtype`, and naming one saves asking the devices for theirs."""
+    model = model.clone(config=model.config.model_copy(update={"dtype": "float32"}))
     return jax.eval_shape(lambda: init_params(model, jax.random.key(0)))

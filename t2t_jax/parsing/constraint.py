@@ -58,7 +58,7 @@ class OnlyTrees:
 
         def step(state: TreeState, previous: Array, position: Array) -> tuple[Array, TreeState]:
             logits, model_state = decoder.step(state.model, previous, position)
-            last = jnp.where(position > 0, jnp.asarray(kinds)[previous], Kind.OTHER)
+            last = jnp.where(jnp.reshape(position, (-1, 1)) > 0, jnp.asarray(kinds)[previous], Kind.OTHER)
             words_left = state.words_left - (last == Kind.WORD)
             depth = state.depth + (last == Kind.OPEN) - (last == Kind.CLOSE)
             must_stay_open = jnp.where(words_left > 0, 1, 0)  # the outermost bracket spans all the words

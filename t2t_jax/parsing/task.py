@@ -32,6 +32,7 @@ def parse(translator: "Translator", sentences: Sequence[str], **options: Any) ->
 
 class ParsingTask:
     validation_scores: tuple[str, ...] = ("f1",)
+    takes_documents = False
 
     def read_examples(
         self, corpus: Sequence[str], config: DataConfig, on_skip: OnSkip | None = None

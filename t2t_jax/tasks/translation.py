@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 class TranslationTask:
     validation_scores: tuple[str, ...] = ("bleu", "chrf")
+    takes_documents = True
 
     def read_examples(
         self, corpus: Sequence[str], config: DataConfig, on_skip: OnSkip | None = None

@@ -98,8 +98,7 @@ def put_together(parts: Sequence[Part], texts: Sequence[str]) -> str:
     Returns:
         The line, with the source's spaces except where only one of the two languages writes spaces.
     """
-    # A model ends even half a sentence with a full stop.
-    texts = [text.rstrip(".。 ") if part.is_unfinished else text for part, text in zip(parts, texts, strict=True)]
+    texts = [without_false_stop(part, text) for part, text in zip(parts, texts, strict=True)]
     output = []
     for index, (part, text) in enumerate(zip(parts, texts, strict=True)):
         if _is_space_between_sentences(parts, index) and not space_between(texts[index - 1], texts[index + 1]):
@@ -108,6 +107,11 @@ def put_together(parts: Sequence[Part], texts: Sequence[str]) -> str:
             output.append(" ")
         output.append(text)
     return "".join(output)
+
+
+def without_false_stop(part: Part, translation: str) -> str:
+    """A model ends even half a sentence with a full stop."""
+    return translation.rstrip(".。 ") if part.is_unfinished else translation
 
 
 def _is_space_between_sentences(parts: Sequence[Part], index: int) -> bool:

@@ -343,7 +343,8 @@ def test_export_keeps_the_tags_of_a_multilingual_model(transformers, tmp_path):
     sources = [f">>de<< {SOURCES[0]}", f">>fr<< <bt> {SOURCES[1]}"]
     ours.export(tmp_path / "hf", "transformers")
     assert_parity(transformers, tmp_path / "hf", ours, sources, TARGETS[:2])
-    assert t2t_jax.import_marian(tmp_path / "hf").translate(SOURCES[:1], to="de") == ours.translate(sources[:1])
+    imported, search = t2t_jax.import_marian(tmp_path / "hf"), {"beam_size": 1, "max_extra_length": 3}
+    assert imported.translate(SOURCES[:1], to="de", **search) == ours.translate(sources[:1], **search)
     peer, source, target = run_ctranslate2(ours, tmp_path / "ct2")
     results = peer.score_batch(source.encode(sources, out_type=str), target.encode(TARGETS[:2], out_type=str))
     assert [sum(result.log_probs) for result in results] == pytest.approx(ours.score(sources, TARGETS[:2]), abs=1e-3)

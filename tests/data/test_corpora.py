@@ -113,7 +113,9 @@ def multilingual(tmp_path_factory):
     return prepare(tmp_path_factory.mktemp("multilingual"), LANGUAGE_PAIRS, data_holdout=20, vocab_size=520)
 
 
-def test_language_pairs_get_target_tags_a_validation_set_each_and_a_fair_vocabulary(multilingual, tmp_path, monkeypatch):
+def test_language_pairs_get_target_tags_a_validation_set_each_and_a_fair_vocabulary(
+    multilingual, tmp_path, monkeypatch
+):
     assert multilingual.vocabulary.tags == (">>de<<", ">>el<<")
     assert collections.Counter(source[:6] for source, _ in training_pairs(multilingual)) == {
         ">>de<<": 1990,

@@ -9,7 +9,7 @@ import pytest
 from t2t_jax import beam_search, length_penalty, power_penalty, sample
 from t2t_jax.decoding.beam import BeamSearch
 from t2t_jax.decoding.search import Decoder
-from t2t_jax.decoding.staged_beam import best_extensions_by_block
+from t2t_jax.decoding.top_k import best_extensions_by_block
 from t2t_jax.parsing.constraint import Kind, OnlyTrees
 
 EOS = 0

@@ -7,7 +7,7 @@ import t2t_jax
 from t2t_jax import InputError, Sampling, Translator
 from t2t_jax.data.demo import demo_pairs
 from t2t_jax.decoding.search import Hypotheses
-from t2t_jax.inference import batching
+from t2t_jax.inference import queues
 from tests.support import SMALL, small_model, write_corpus
 
 SOURCES, TARGETS = zip(*demo_pairs("test")[:3], strict=True)
@@ -31,7 +31,7 @@ def scripted(translator, monkeypatch):
             ids = np.array([[*(request.prefix or []), *ids][:limit]])
             return Hypotheses(ids, np.array([ids.size]), np.array([-1.0]), np.array([-1.0]))
 
-        monkeypatch.setattr(batching, "search_ids", lambda search, params, mesh, rows: list(map(search_one, rows)))
+        monkeypatch.setattr(queues, "search_ids", lambda search, params, mesh, rows: list(map(search_one, rows)))
         config = t2t_jax.Config(model=SMALL, data={"max_length": 64, "langs": "en-de"})
         return Translator(config, vocabulary, small_model(len(vocabulary))[1]), seen
 

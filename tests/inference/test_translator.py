@@ -8,7 +8,8 @@ import pytest
 import t2t_jax
 from t2t_jax import InputError, Sampling, Translator
 from t2t_jax.data.demo import demo_pairs
-from t2t_jax.inference import batching, programs
+from t2t_jax.decoding.beam import BeamSearch
+from t2t_jax.inference import decoders, programs, queues
 from t2t_jax.text.split import split_line
 from tests.support import SMALL, small_model, write_corpus
 
@@ -78,13 +79,58 @@ def test_scoring_the_nbest_ids_gives_the_searchs_own_log_probabilities(translato
     assert scores == pytest.approx([h.log_prob for nbest in found for h in nbest], abs=1e-3)
 
 
-def test_lengths_1_to_100_take_at_most_five_compilations_and_none_on_a_second_pass(untrained):
+def test_lengths_1_to_100_take_at_most_three_compilations_and_none_on_a_second_pass(untrained):
     lines, count = ["the " * n for n in range(1, 101)], programs.compiled_search._cache_size
     before, first = count(), untrained.translate(lines, beam_size=1)
     after = count()
-    assert 0 < after - before <= 5
+    assert 0 < after - before <= 3
     assert untrained.translate(lines, beam_size=1) == first and count() == after
-    assert {batching.bucket(n) for n in range(1, 102)} == {16, 24, 32, 64, 128}
+    assert {queues.padded_length(n) for n in range(1, 102)} == {32, 64, 128}
+
+
+def plain_search(translator, line, **options):
+    """The paper's search on one sentence, with nothing of the pool."""
+    [ids], model = translator.vocabulary.encode([line]), translator.model.bind({"params": translator.params})
+    limit = len(ids) + options.pop("max_extra_length")
+    search = BeamSearch(model.step, limit, eos_id=0, min_length=1, reorder=t2t_jax.Cache.reorder, **options)
+    found = jax.jit(lambda: search.run(model.start(t2t_jax.pad([ids]), limit, search.beam_size), np.array([limit])))()
+    return found.ids[0, 0, : found.lengths[0, 0]].tolist(), found.scores[0, 0]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param({"beam_size": 2, "max_extra_length": 45}, id="output that outgrows the first pool"),
+        pytest.param({"beam_size": decoders.WIDEST_SHARED_CACHE + 1, "max_extra_length": 5}, id="a wide beam"),
+    ],
+)
+def test_the_translator_finds_what_the_plain_search_finds(untrained, options):
+    [[found]], (ids, score) = untrained.search(["the cat"], **options), plain_search(untrained, "the cat", **options)
+    assert found.ids == ids and found.score == pytest.approx(score, abs=1e-3)
+    assert len(ids) == 3 + options["max_extra_length"]
+
+
+@pytest.mark.slow
+def test_the_work_of_a_wide_beam_grows_with_its_width_and_not_with_the_square(untrained):
+    def flops_of_a_step(width):
+        source, model, params = t2t_jax.pad([[5] * 32]), untrained.model, untrained.params
+        cache = model.apply({"params": params}, source, 40, decoders.cache_width(width), method="start")
+        decoder = decoders.model_decoder(model, params, cache, width, ())
+        lowered = jax.jit(decoder.step).lower(decoder.state, np.zeros((1, width), np.int32), np.zeros(1, np.int32))
+        return lowered.cost_analysis()["flops"]
+
+    assert flops_of_a_step(256) / flops_of_a_step(32) == pytest.approx(8, rel=0.05)
+
+
+@pytest.mark.slow
+def test_the_fast_search_is_a_setting_an_argument_and_a_flag(cli, trained, translator, tmp_path):
+    fast = Translator(translator.config.replace({"decode.search": "fast"}), translator.vocabulary, translator.params)
+    outputs, [source, _] = fast.translate(SOURCES), write_corpus(tmp_path, demo_pairs("test"))
+    assert np.mean([output == target for output, target in zip(outputs, TARGETS, strict=True)]) > 0.8
+    assert translator.translate(SOURCES, search="fast") == outputs
+    assert cli("translate", trained, "--input", source, "--search", "fast").out.splitlines() == outputs
+    with pytest.raises(InputError, match=r"decode\.search = 'quick'"):
+        translator.translate(SOURCES, search="quick")
 
 
 def test_a_lines_samples_depend_on_its_number_and_the_seed_alone(translator):

@@ -8,7 +8,7 @@ import numpy as np
 
 import t2t_jax
 from t2t_jax import parallel
-from t2t_jax.inference import programs
+from t2t_jax.inference import programs, queues
 from t2t_jax.model.transformer import param_shapes
 from t2t_jax.tools.plan.compile import settle_for_target
 from t2t_jax.tools.plan.targets import GpuMachine, TpuSlice
@@ -19,12 +19,16 @@ config = settle_for_target(t2t_jax.load_config("base_ende", settings), mesh.devi
 model = t2t_jax.Transformer(config.model, config.vocab.size)
 shapes, rows = param_shapes(model), jax.NamedSharding(mesh, parallel.ROWS)
 params = parallel.with_shardings(shapes, parallel.state_shardings(shapes, mesh, False))
-ids, numbers = (jax.ShapeDtypeStruct(shape, np.int32, sharding=rows) for shape in ((64, 16), (64,)))
-tokens, search = t2t_jax.Tokens(ids, ids, ids), programs.Search(model, config.decode, eos_id=0)
+search = programs.Search(model, config.decode, eos_id=0)
+pool = queues.pool_shape(search, 32, padded_prefix=0, on_cpu=False)
+count = mesh.size * pool.slots * queues.QUEUE_GROUPS
+ids, numbers, batch = (jax.ShapeDtypeStruct(x, np.int32, sharding=rows) for x in ((count, 32), (count,), (64, 16)))
+queue, tokens = (
+    programs.Rows(t2t_jax.Tokens(ids, ids, ids), numbers, numbers, numbers, None),
+    t2t_jax.Tokens(*[batch] * 3),
+)
 traced_programs = {
-    "search": programs.compiled_search.trace(
-        search, mesh, params, programs.Rows(tokens, numbers, numbers, numbers, None)
-    ),
+    "search": programs.compiled_search.trace(search, pool, mesh, params, queue),
     "score": programs.compiled_score.trace(model, (), mesh, params, tokens, tokens),
 }
 print(json.dumps({name: traced.lower().compile().as_text() for name, traced in traced_programs.items()}))

@@ -118,7 +118,7 @@ def test_numpy_values_serve_as_arguments_and_ten_seeds_take_one_compilation(tran
     lines, ids = np.array(["The dog sees the cat."]), np.array([[5, 6, 0]])
     assert translator.translate(lines, beam_size=np.int64(2), nbest=np.int32(2)) == translator.translate(list(lines))
     assert translator.score_ids(ids, ids) == translator.score_ids(ids.tolist(), ids.tolist())
-    compilations = programs.compiled_search._cache_size
+    compilations = programs.compiled_sample._cache_size
     before = compilations()
     drawn = {translator.translate(lines, sampling=t2t_jax.Sampling(3.0, seed=seed))[0] for seed in np.arange(10)}
     assert len(drawn) > 5 and compilations() == before + 1

@@ -11,8 +11,9 @@ from t2t_jax import parallel
 from t2t_jax.batch import Batch, pad
 from t2t_jax.config import Config
 from t2t_jax.data.synthetic import random_batch
-from t2t_jax.inference.batching import Request, search_ids
+from t2t_jax.inference.batching import Request
 from t2t_jax.inference.programs import Search
+from t2t_jax.inference.queues import search_ids
 from t2t_jax.model.transformer import Params, Transformer, init_params
 from t2t_jax.training.custom import Custom
 from t2t_jax.training.objective import plain_objective

@@ -1,0 +1,43 @@
+"""Word alignments, and how those of several stretches of text become one. A word is what lies between spaces."""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+Link = tuple[int, int]  # a source word and a target word, each counted from 0
+
+
+class Stretch(NamedTuple):
+    """Some text, its translation, and the links between their words."""
+
+    source: str
+    target: str
+    links: Sequence[Link]
+
+
+def copied(text: str) -> Stretch:
+    return Stretch(text, text, [(word, word) for word in range(len(text.split()))])
+
+
+def join_links(stretches: Sequence[Stretch], source: str, target: str) -> list[Link]:
+    """The links for a whole, whose source and target are those of `stretches`, with or without spaces between."""
+    source_words = _words_in_whole([stretch.source for stretch in stretches], source)
+    target_words = _words_in_whole([stretch.target for stretch in stretches], target)
+    links = {
+        (sources[source_word], targets[target_word])
+        for stretch, sources, targets in zip(stretches, source_words, target_words, strict=True)
+        for source_word, target_word in stretch.links
+        if source_word < len(sources) and target_word < len(targets)  # a full stop may have been taken off
+    }
+    return sorted(links)
+
+
+def _words_in_whole(texts: Sequence[str], whole: str) -> list[list[int]]:
+    """For each word of each text, the word of `whole` that it is in. Places are counted without spaces."""
+    ends = list(itertools.accumulate(map(len, whole.split())))
+    place, found = 0, []
+    for text in texts:
+        *starts, place = itertools.accumulate(map(len, text.split()), initial=place)
+        found.append([bisect.bisect_right(ends, start) for start in starts])
+    return found
