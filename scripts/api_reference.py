@@ -34,7 +34,8 @@ def signature(name: str, value: Any) -> str:
 
 def methods(value: Any) -> Iterator[tuple[str, Any]]:
     for name, member in vars(value).items() if inspect.isclass(value) else ():
-        if inspect.isfunction(member) and (name == "__call__" or not re.match("_|setup|model_", name)):
+        is_method = inspect.isfunction(member) and member.__name__ == name  # and not a field's default
+        if is_method and (name == "__call__" or not re.match("_|setup|model_", name)):
             yield name, member
 
 

@@ -20,7 +20,7 @@ QUEUE_GROUPS = 32  # A queue holds this many times as many sentences as its pool
 
 
 class Devices(NamedTuple):
-    count: int
+    number: int
     on_cpu: bool
     workers: int = 1  # how many queues they work on at once
 
@@ -72,7 +72,7 @@ def plan_queues(
     for length, group in itertools.groupby(order, key=lambda index: padded_length(lengths[index])):
         pool, indices = pool_shape(search, length, padded_prefix, devices.on_cpu, typed), list(group)
         # Equal shares. Every worker gets one, if it can fill its pool.
-        at_once = pool.slots * devices.count
+        at_once = pool.slots * devices.number
         workers = min(devices.workers, max(1, len(indices) // at_once))
         shares = workers * math.ceil(len(indices) / (workers * at_once * QUEUE_GROUPS))
         queues += [Queue(indices[first::shares], length, pool) for first in range(shares)]

@@ -1,6 +1,7 @@
 """What a search gives for a piece of text, and how the results for several pieces become one."""
 
 import logging
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from t2t_jax.text.word_links import Link, Stretch, join_links
 
 log = logging.getLogger(__name__)
 MAX_LINES_NAMED = 20  # in one warning
+_BROKEN_CHARACTER = re.compile(" ?\ufffd{1,3}$")  # each of its bytes is decoded as a replacement character
 
 
 class Translation(NamedTuple):
@@ -52,7 +54,7 @@ def read_result(found: Hypotheses, vocabulary: Vocabulary, line_number: int) -> 
             ids = padded_ids[:length].tolist()
             text = vocabulary.decode(ids)
             if vocabulary.eos_id not in ids:  # The limit may fall between the bytes of one character.
-                text = text.rstrip("\N{REPLACEMENT CHARACTER} ")
+                text = _BROKEN_CHARACTER.sub("", text)
             nbest.append(DetailedTranslation(text, float(score), float(log_prob), ids, [], [], []))
     if not nbest:
         raise InputError(f"line {line_number}: the model gives no finite score; its weights are broken")

@@ -94,7 +94,7 @@ def plain_search(translator, line, **options):
     limit = len(ids) + options.pop("max_extra_length")
     search = BeamSearch(model.step, limit, eos_id=0, min_length=1, reorder=t2t_jax.Cache.reorder, **options)
     found = jax.jit(lambda: search.run(model.start(t2t_jax.pad([ids]), limit, search.beam_size), np.array([limit])))()
-    return found.ids[0, 0, : found.lengths[0, 0]].tolist(), found.scores[0, 0]
+    return found.ids[0, 0, : found.lengths[0, 0]].tolist(), float(found.scores[0, 0])
 
 
 @pytest.mark.parametrize(
