@@ -79,8 +79,8 @@ def make_parser() -> Parser:
         "--details", action="store_true", help="add word alignments and tokens' log-probabilities to it"
     )
     prefixes = parser.add_mutually_exclusive_group()
-    prefixes.add_argument("--prefix", metavar="TEXT", help="words that every translation must start with")
-    prefixes.add_argument("--prefixes", metavar="FILE", help="such words for each line of the input, a line each")
+    prefixes.add_argument("--prefix", metavar="TEXT", help="text that every translation must start with")
+    prefixes.add_argument("--prefixes", metavar="FILE", help="such text for each line of the input, a line each")
     sampling = parser.add_argument_group("sampling (any of these turns it on)")
     sampling.add_argument("--sample", action="store_true", help="draw at random in place of beam search")
     sampling.add_argument("--temperature", type=float, metavar="T", help="default: 1")

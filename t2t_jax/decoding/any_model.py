@@ -47,8 +47,8 @@ def beam_search(
         banned_ids: Tokens that never come. Like `prefix`, they leave the others' probabilities as they are.
         reorder: Makes hypothesis w of `state` go on from hypothesis `parents[:, w]`. The default suits a
             state whose arrays are all [B, W, ...].
-        shrink_to: Has no effect. It never changed the result, and is accepted for programs that pass it.
-        grow: (n, function), if `state` has room for only n steps and the function makes room for the rest.
+        shrink_to: Ignored. It is accepted for programs that pass it.
+        grow: (n, function), also for programs that pass it. The function is applied to `state` before the first step.
 
     Returns:
         Each row's `nbest` hypotheses, best first, with ids of shape [B, nbest, T].

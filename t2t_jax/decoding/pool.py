@@ -9,19 +9,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Int
 
 from t2t_jax.decoding.beam import Beams, BeamSearch
 from t2t_jax.decoding.search import Hypotheses, State
-
-
-class FastSearch(BeamSearch):
-    """Stops once no live hypothesis could win by ending at the next token. The paper's search also waits for
-    those that could win by running to the limit, which they hardly ever do.
-    """
-
-    def best_hope(self, log_prob: Float[Array, " B"], length: Array, limits: Int[Array, " B"]) -> Float[Array, " B"]:
-        return log_prob / self.penalty(length + 1, self.alpha)
 
 
 class PoolShape(NamedTuple):

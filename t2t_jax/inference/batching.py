@@ -30,6 +30,7 @@ class Request(NamedTuple):
 
     ids: Ids
     line_number: int = 0
+    place_in_line: int = 0  # among the sentences of its line
     word_count: int = 0
     prefix: Ids | None = None  # what the output must start with
 
@@ -67,6 +68,7 @@ def as_rows(requests: Sequence[Request], length: int, padded_prefix: int, seed: 
         "source": pad([request.ids for request in requests], length),
         "seeds": np.full(len(requests), seed, np.int32),
         "line_numbers": np.array([request.line_number for request in requests], np.int32),
+        "places_in_line": np.array([request.place_in_line for request in requests], np.int32),
         "word_counts": np.array([request.word_count for request in requests], np.int32),
         "prefix": prefix,
     }
@@ -116,7 +118,7 @@ def _groups(lengths: Sequence[int], width: int, mesh: Mesh) -> Iterator[_Group]:
     """Longest first. A length has only two shapes: one for a line or two, as typed, and one for more."""
     order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
     most_rows = CPU_ROWS if on_cpu(mesh) else ACCELERATOR_ROWS
-    if is_typed(len(order), mesh):
+    if are_few(len(order), mesh):
         most_rows = 1
     start = 0
     while start < len(order):
@@ -150,7 +152,7 @@ def cpu_workers(mesh: Mesh) -> int:
     return min(os.cpu_count() or 1, CPU_BATCHES) if on_cpu(mesh) else 1
 
 
-def is_typed(count: int, mesh: Mesh) -> bool:
+def are_few(count: int, mesh: Mesh) -> bool:
     """Whether there are so few sentences that each device takes one at a time."""
     return count <= 2 * mesh.size
 

@@ -44,10 +44,12 @@ def add_details(
     def with_details(piece: Piece, hypothesis: DetailedTranslation) -> DetailedTranslation:
         found, length = next(passes), len(hypothesis.ids)
         words = slice(piece.tag_count, len(piece.ids) - 1)  # without the tags and the end token
+        target_ids = [token for token in hypothesis.ids if token != vocabulary.eos_id]
+        links = link_words(found.attention[: len(target_ids), words], piece.ids[words], target_ids, vocabulary)
         return hypothesis._replace(
             tokens=[vocabulary.pieces[token] for token in hypothesis.ids],
             token_log_probs=found.log_probs[:length].tolist(),
-            alignment=link_words(found.attention[:length, words], piece.ids[words], hypothesis.ids, vocabulary),
+            alignment=links[: len(hypothesis.text.split())],  # A broken last character is not in the text.
         )
 
     return [

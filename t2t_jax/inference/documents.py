@@ -16,6 +16,8 @@ from t2t_jax.inference.results import Result, by_rank, join_hypotheses
 from t2t_jax.tasks import task_for
 from t2t_jax.text.clean import clean
 from t2t_jax.text.layout import Part, cut_around_spans, one_line, put_together, take_apart, without_false_stop
+from t2t_jax.text.protected import protected_spans
+from t2t_jax.text.split import sentence_ranges
 from t2t_jax.text.stand_ins import Masked, mask
 from t2t_jax.text.word_links import Stretch, copied, join_links
 
@@ -97,12 +99,20 @@ def translate_document(
     for segment in segments:
         tags, text = _take_tags(one_line(segment.text), vocabulary)
         parts = take_apart(text, language) if text.strip() else []
+        if parts and segment.prefix and not _suits_first_sentence(segment.prefix, parts, language):
+            parts = [Part(text, is_copied=False)]
         lines.append(_Line(segment.line_number, tags, segment.prefix, [(part, None) for part in parts]))
     _translate_parts(lines, search)
     for line in lines:
         line.cut_untranslated_sentences()
     _translate_parts(lines, search)
     return [line.result() for line in lines]
+
+
+def _suits_first_sentence(prefix: str, parts: Sequence[Part], language: str | None) -> bool:
+    """If not, the prefix would be lost, or would repeat what comes later in the line."""
+    is_plain = len(sentence_ranges(prefix, language)) <= 1 and not protected_spans(prefix)
+    return is_plain and not all(part.is_copied for part in parts)
 
 
 def _translate_parts(lines: Sequence[_Line], search: SearchSegments) -> None:

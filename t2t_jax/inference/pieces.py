@@ -1,5 +1,6 @@
 """Checks a user's lines, and cuts them into pieces that the model can take."""
 
+import collections
 import functools
 import logging
 from collections.abc import Iterable, Sequence
@@ -9,12 +10,14 @@ from t2t_jax.config import DataConfig
 from t2t_jax.data.tags import find_target_tag, target_languages
 from t2t_jax.data.vocab import Vocabulary
 from t2t_jax.errors import InputError
+from t2t_jax.inference.batching import Request
 from t2t_jax.text.clean import clean
 from t2t_jax.text.languages import same_language
 from t2t_jax.text.lines import MAX_LINE_BYTES
 from t2t_jax.text.split import split_line
 
 log = logging.getLogger(__name__)
+MAX_PREFIX_TOKENS = 4096
 
 
 class Segment(NamedTuple):
@@ -107,6 +110,22 @@ def cut_segments(segments: Sequence[Segment], vocabulary: Vocabulary, config: Da
             f"more than the model's {config.max_length}; it is taken in {len(parts):,} pieces"
         )
     return pieces
+
+
+def as_requests(segments: Sequence[Segment], pieces: Sequence[Piece], vocabulary: Vocabulary) -> list[Request]:
+    """What the search needs of each piece. A segment's prefix goes to its first piece."""
+    texts = {index: segment.prefix for index, segment in enumerate(segments) if segment.prefix is not None}
+    prefixes = {index: ids[:-1] for index, ids in zip(texts, vocabulary.encode(texts.values(), "target"), strict=True)}
+    requests, pieces_so_far = [], collections.Counter[int]()
+    for piece in pieces:
+        line, prefix = segments[piece.segment].line_number, prefixes.pop(piece.segment, None)
+        if prefix and len(prefix) > MAX_PREFIX_TOKENS:
+            raise InputError(
+                f"the prefix of line {line} has {len(prefix):,} tokens; the limit is {MAX_PREFIX_TOKENS:,}"
+            )
+        requests.append(Request(piece.ids, line, pieces_so_far[line], len(piece.text.split()), prefix))
+        pieces_so_far[line] += 1
+    return requests
 
 
 def split_tags(line: str, vocabulary: Vocabulary) -> tuple[list[str], str]:

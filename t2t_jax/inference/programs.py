@@ -16,7 +16,8 @@ from t2t_jax.batch import Tokens
 from t2t_jax.config import DecodeConfig
 from t2t_jax.decoding.beam import Beams, BeamSearch, length_penalty, power_penalty
 from t2t_jax.decoding.ensemble import combine, mean_of_probabilities
-from t2t_jax.decoding.pool import FastSearch, Outcome, PoolShape, search_queue
+from t2t_jax.decoding.fast import FastSearch
+from t2t_jax.decoding.pool import Outcome, PoolShape, search_queue
 from t2t_jax.decoding.sampling import sample
 from t2t_jax.decoding.search import Constraint, Decoder, Hypotheses
 from t2t_jax.decoding.top_k import best_extensions_by_block
@@ -73,6 +74,7 @@ class Rows(NamedTuple):
     source: Tokens
     seeds: Int[Array, " B"]  # for sampling
     line_numbers: Int[Array, " B"]  # for sampling
+    places_in_line: Int[Array, " B"]  # for sampling
     word_counts: Int[Array, " B"]  # for a constraint
     prefix: Int[Array, "B _"] | None  # padded with -1
 
@@ -117,7 +119,7 @@ def compiled_sample(search: Search, sampling: Sampling, mesh: Mesh, params: Para
     def on_one_device(params: Params, rows: Rows) -> Hypotheses:
         rules = _output_rules(search, rows)
         decoder = _decoder(search, params, _encode(search, params, rows), rules["max_length"])
-        keys = jax.vmap(jax.random.fold_in)(jax.vmap(jax.random.key)(rows.seeds), rows.line_numbers)
+        keys = jax.vmap(_sentence_key)(rows.seeds, rows.line_numbers, rows.places_in_line)
         return sample(
             decoder.step,
             decoder.state,
@@ -151,6 +153,12 @@ def token_log_probs(logits: Sequence[Any], absent_ids: tuple[int, ...], target: 
     """The log-probability of each target token, given each model's logits."""
     log_probs = jax.nn.log_softmax(mean_of_probabilities([without(absent_ids, each) for each in logits]))
     return jnp.take_along_axis(log_probs, target.ids[..., None], axis=-1)[..., 0]
+
+
+def _sentence_key(seed: Array, line_number: Array, place_in_line: Array) -> Array:
+    """A line's first sentence takes the line's own key, so that it is drawn as it would be alone."""
+    key = jax.random.fold_in(jax.random.key(seed), line_number)
+    return jnp.where(place_in_line == 0, key, jax.random.fold_in(key, -place_in_line))
 
 
 def _encode(search: Search, params: Params, rows: Rows) -> _Encoded:

@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 
 from t2t_jax.decoding.pool import Outcome, PoolShape
 from t2t_jax.decoding.search import Hypotheses
-from t2t_jax.inference.batching import Request, as_rows, cpu_workers, is_typed, on_cpu, prefix_length, run_all
+from t2t_jax.inference.batching import Request, are_few, as_rows, cpu_workers, on_cpu, prefix_length, run_all
 from t2t_jax.inference.programs import Search, compiled_search
 from t2t_jax.model.transformer import Params
 
@@ -51,7 +51,7 @@ def search_ids(search: Search, params: Params, mesh: Mesh, requests: Sequence[Re
     results: list[Any] = [None] * len(requests)
     lengths = {index: len(request.ids) for index, request in enumerate(requests)}
     while lengths:
-        queues = plan_queues(search, lengths, devices, padded_prefix, is_typed(len(requests), mesh))
+        queues = plan_queues(search, lengths, devices, padded_prefix, are_few(len(requests), mesh))
         lengths = {}
         for queue, outcome in zip(queues, run_all(launch, queues, mesh), strict=True):
             for place, index in enumerate(queue.indices):
@@ -65,12 +65,12 @@ def search_ids(search: Search, params: Params, mesh: Mesh, requests: Sequence[Re
 
 
 def plan_queues(
-    search: Search, lengths: Mapping[int, int], devices: Devices, padded_prefix: int = 0, typed: bool = False
+    search: Search, lengths: Mapping[int, int], devices: Devices, padded_prefix: int = 0, few: bool = False
 ) -> list[Queue]:
     """The queues for sentences with these indices and lengths."""
     order, queues = sorted(lengths, key=lambda index: -lengths[index]), []
     for length, group in itertools.groupby(order, key=lambda index: padded_length(lengths[index])):
-        pool, indices = pool_shape(search, length, padded_prefix, devices.on_cpu, typed), list(group)
+        pool, indices = pool_shape(search, length, padded_prefix, devices.on_cpu, few), list(group)
         # Equal shares. Every worker gets one, if it can fill its pool.
         at_once = pool.slots * devices.number
         workers = min(devices.workers, max(1, len(indices) // at_once))
@@ -83,10 +83,10 @@ def padded_length(length: int) -> int:
     return max(SHORTEST, 1 << (length - 1).bit_length())
 
 
-def pool_shape(search: Search, length: int, padded_prefix: int, on_cpu: bool, typed: bool = False) -> PoolShape:
+def pool_shape(search: Search, length: int, padded_prefix: int, on_cpu: bool, few: bool = False) -> PoolShape:
     """The pool for sources that are padded to `length`."""
     most_slots, most_tokens = (CPU_SLOTS, CPU_TOKENS) if on_cpu else (ACCELERATOR_SLOTS, ACCELERATOR_TOKENS)
-    slots = 1 if typed else max(1, min(most_slots, most_tokens // (length * search.width)))
+    slots = 1 if few else max(1, min(most_slots, most_tokens // ((length + padded_prefix) * search.width)))
     refill = math.gcd(slots, max(1, slots // 32))
     room = length + search.decode.max_extra_length
     if on_cpu and not search.constraint:  # Every step reads all the room, and few translations need more than this.

@@ -22,7 +22,7 @@ class Translation(NamedTuple):
     """One hypothesis. For a line that was translated in pieces, these are the pieces' joined or summed."""
 
     text: str
-    score: float  # what the search ranks by: log_prob over the length penalty
+    score: float  # what the search ranks by: log_prob over the length penalty, or for a sample log_prob
     log_prob: float
     ids: list[int]
 

@@ -16,7 +16,15 @@ from t2t_jax.inference import batching, queues
 from t2t_jax.inference.decoders import Models
 from t2t_jax.inference.details import add_details
 from t2t_jax.inference.documents import Split, check_split, default_split, translate_document
-from t2t_jax.inference.pieces import Segment, as_segments, checked_lines, cut_segments, split_tags, with_target_tags
+from t2t_jax.inference.pieces import (
+    Segment,
+    as_requests,
+    as_segments,
+    checked_lines,
+    cut_segments,
+    split_tags,
+    with_target_tags,
+)
 from t2t_jax.inference.programs import Sampling, Search
 from t2t_jax.inference.results import DetailedTranslation, Result, join_results, read_result, warn_of_cut_off_lines
 from t2t_jax.inference.results import Translation as Translation
@@ -125,9 +133,9 @@ class Translator:
             beam_size: In place of the model's `decode.beam_size`.
             alpha: In place of its `decode.alpha`.
             length_penalty: In place of its `decode.length_penalty`.
-            nbest: How many hypotheses to return for each sentence.
+            nbest: How many hypotheses to return for each sentence. The model's beam is widened if it has fewer.
             sampling: Draws `nbest` samples in place of beam search.
-            prefixes: For each sentence, whole words that its translation must start with.
+            prefixes: For each sentence, text that its translation must start with.
             first_line: The first sentence's number, for messages and for seeding each line's draws.
             to: The target language of a multilingual model, for each line that starts with no tag such as >>de<<.
             split: With "long", the default, the model sees each line whole unless it is too long. With "sentences"
@@ -138,8 +146,8 @@ class Translator:
             details: Adds each token's log-probability and a word alignment, at the cost of one more pass.
 
         Returns:
-            For each sentence, up to `nbest` hypotheses, best first. A blank sentence has a single, empty one.
-            Each is a `Translation`, or with `details` a `DetailedTranslation`.
+            For each sentence, up to `nbest` hypotheses, best first; samples are in no order. A blank sentence has a
+            single, empty one. Each is a `Translation`, or with `details` a `DetailedTranslation`.
         """
         given = checked_lines("sentences", sentences, first_line)
         lines = with_target_tags(given, to, self.vocabulary, self.config.data)
@@ -231,18 +239,7 @@ class Translator:
         self, search: Search, sampling: Sampling | None, details: bool, segments: Sequence[Segment]
     ) -> list[Result]:
         pieces = cut_segments(segments, self.vocabulary, self.config.data)
-        prefixes = {index: segment.prefix for index, segment in enumerate(segments) if segment.prefix is not None}
-        encoded_prefixes = self.vocabulary.encode(prefixes.values(), "target")
-        unused_prefixes = {index: ids[:-1] for index, ids in zip(prefixes, encoded_prefixes, strict=True)}
-        requests = [
-            batching.Request(
-                ids=piece.ids,
-                line_number=segments[piece.segment].line_number,
-                word_count=len(piece.text.split()),
-                prefix=unused_prefixes.pop(piece.segment, None),  # A segment's prefix goes to its first piece.
-            )
-            for piece in pieces
-        ]
+        requests = as_requests(segments, pieces, self.vocabulary)
         _, params = self._models_and_params()
         if sampling:
             hypotheses = batching.sample_ids(search, sampling, params, self._mesh, requests)

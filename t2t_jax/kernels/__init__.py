@@ -1,4 +1,4 @@
-"""Fast forms of the model's operations, and all that is tuned to a processor.
+"""Fast forms of the model's operations, each tuned to a processor.
 
 Each has a plain form, in `model/` or in the tests, which it equals in values and gradients.
 """

@@ -1,5 +1,7 @@
 """cuDNN's fused attention, which never writes the attention weights to memory."""
 
+from typing import Any
+
 import jax
 from jaxtyping import Array, Bool, Float
 
@@ -38,3 +40,8 @@ def why_not_fused(config: ModelConfig, row_lengths: tuple[int, int], device: Dev
     if any(length % 2 for length in row_lengths):
         return "needs an even data.max_length and data.max_target_length"
     return None
+
+
+def compute_once(memories: Any) -> Any:
+    """The same keys and values. Without this, XLA moves the keys' transpose into a search's loop."""
+    return jax.lax.optimization_barrier(memories)

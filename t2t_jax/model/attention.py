@@ -62,7 +62,7 @@ def scaled_dot_product_attention(
 class Memory(NamedTuple):
     """What queries attend to: the keys and values of S tokens, projected for each head."""
 
-    keys: Float[Array, "B H d_k S"]  # Kᵀ, as Equation 1 uses it
+    keys: Float[Array, "B H d_k S"]  # Kᵀ, so that the product QKᵀ reads a cache in place
     values: Float[Array, "B H S d_v"]
 
 

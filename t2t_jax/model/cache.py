@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from t2t_jax.batch import Tokens
+from t2t_jax.kernels.attention import compute_once
 from t2t_jax.model.attention import Memory
 
 
@@ -44,7 +45,7 @@ class Cache(NamedTuple):
 
 def empty_cache(source: Tokens, memories: tuple[Memory, ...], max_length: int, beam_size: int) -> Cache:
     """The cache before the first step, given each layer's memory of the source."""
-    memories = jax.lax.optimization_barrier(memories)  # or XLA moves the keys' transpose into the search's loop
+    memories = compute_once(memories)
     source_mask = source.segments[:, None, :] > 0
     # Slices of length 0, in place of new arrays, are spread over devices as the source is.
     target = tuple(Memory(keys[..., :0], values[:, :, :0]) for keys, values in memories)

@@ -46,6 +46,7 @@ def activation_bytes(config: Config, vocab_size: int, platform: str) -> int:
         kept = (model.num_layers + model.decoder_layers) * size * model.d_model
     else:
         kept = model.num_layers * encoder_layer + model.decoder_layers * decoder_layer
+    # A TPU keeps float32 logits, their gradient and a 16-bit copy. The lean loss keeps up to two arrays of its type.
     bytes_a_logit = 10 if platform == "tpu" else 8 if size == 4 else 3
     # One more layer's worth is at work at any time.
     return length * (kept + decoder_layer + bytes_a_logit * vocab_size)

@@ -35,7 +35,8 @@ class Embedding(nn.Module):
     ) -> Float[Array, "B L D"]:
         """√d_model times each id's row, plus the encoding of its position.
 
-        Nothing comes before a sentence, so the decoder's row at position 0 is a zero vector, whatever the id.
+        Nothing comes before a sentence, so the decoder's row at position 0 is a zero vector, whatever the id, or the
+        row of `start_id` if that is set. Learned positions start as small as the rows do, and so are scaled with them.
         """
         config = self.config
         x = look_up(self.table, ids)

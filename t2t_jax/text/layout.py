@@ -15,7 +15,7 @@ _INDENT_AND_BULLETS = re.compile(
         (?: [•◦▪‣●■・\uf0b7] | \d{{1,3}}、 | （\d{{1,3}}） ) \s*+
       | (?: [-*+>\#|·§\u2010-\u2015\u2043\u2190-\u2bff\ufe0f\U0001f300-\U0001faff]++      # dashes, arrows, emoji
           | \d{{1,3}} (?:\.\d{{1,3}}){{0,5}} \. (?!\s+(?:{GERMAN_MONTHS})\b)              # 1. and 2.1., but no date
-          | \d{{1,3}} (?:\.\d{{1,3}}){{2,5}}
+          | (?!\d{{1,3}}(?:\.\d{{3}})+\s) \d{{1,3}} (?:\.\d{{1,3}}){{2,5}}                  # 2.1.3, but not 1.000.000
           | \(? (?:\d{{1,3}}|[A-Za-z]|[ivx]{{2,4}}|[IVX]{{2,4}}) \)
           | (?:[a-h]|[ivx]{{1,4}}|[IVX]{{2,4}}) \. (?!\s+\w\.)                            # a. and iv., but not d. h.
           | \[ (?:[ xX]|\d{{1,3}}) \]
@@ -110,8 +110,8 @@ def put_together(parts: Sequence[Part], texts: Sequence[str]) -> str:
 
 
 def without_false_stop(part: Part, translation: str) -> str:
-    """A model ends even half a sentence with a full stop."""
-    return translation.rstrip(".。 ") if part.is_unfinished else translation
+    """A model ends even half a sentence with a full stop or a question mark."""
+    return translation.rstrip(".?!。？！ ") if part.is_unfinished else translation
 
 
 def _is_space_between_sentences(parts: Sequence[Part], index: int) -> bool:

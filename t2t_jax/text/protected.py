@@ -27,8 +27,9 @@ _PRINTF_TYPE = "[sdiufFeEgGxXocpr@S]"
 _PLACEHOLDER = rf"""
     [$%\#]? \{{ (?: [^{{}}] | \{{ [^{{}}]{{0,100}}+ \}} ){{0,200}}+ \}}     # {{0}}, {{{{ name }}}}, ${{name}}
   | %[A-Z_][A-Z0-9_]{{1,63}}% | \$[A-Za-z_][A-Za-z0-9_]{{0,63}}             # %PATH%, $name
-  | (?<!\d) {_PRINTF}{_PRINTF_TYPE} | {_PRINTF}{_PRINTF_TYPE}(?![a-z])      # %s, %1$d, %(name)s, but not 50%off
-  | %% | (?<!\d)%\d{{1,2}} | \\[nt]
+  | (?<!\d)(?<!\d\s) {_PRINTF}{_PRINTF_TYPE}                                # %s, %1$d, %(name)s
+  | {_PRINTF}{_PRINTF_TYPE}(?![a-z])                                        # but not 50%off or 50 %ige
+  | %% | (?<!\d)%\d{{1,2}}(?!\d) | \\[nt]
 """
 _MARKUP = r"""
     </?[A-Za-z][\w:-]{0,40} (?:\s[^<>=]{0,100}+=[^<>]{0,2000}+)? \s?/?>     # HTML tags

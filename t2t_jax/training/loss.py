@@ -1,4 +1,8 @@
-"""Cross-entropy with label smoothing (paper, section 5.4)."""
+"""Cross-entropy with label smoothing (paper, section 5.4).
+
+With p = softmax(logits), a token's loss is -(1 - ε) log p[label] - ε / (V - 1) Σ log p[other]. `kernels/` computes that
+without making the smoothed target, and `objective.py` says which of its two forms the trainer takes.
+"""
 
 from typing import NamedTuple
 

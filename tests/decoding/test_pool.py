@@ -8,7 +8,8 @@ import pytest
 import t2t_jax
 from t2t_jax import length_penalty
 from t2t_jax.decoding.beam import BeamSearch
-from t2t_jax.decoding.pool import FastSearch, PoolShape, search_queue
+from t2t_jax.decoding.fast import FastSearch
+from t2t_jax.decoding.pool import PoolShape, search_queue
 from t2t_jax.inference import programs, queues
 from tests.decoding.test_searches import EOS, reorder, step, texts, toy
 

@@ -118,6 +118,21 @@ def test_a_prefix_goes_to_the_first_words_after_the_bullet(scripted):
     assert model.translate(["- Go. Stay.", "See {0} now."], prefixes=["Nun", "X"]) == ["- Nun ja. ja.", "X ja {0} ja."]
 
 
+@pytest.mark.parametrize(
+    ("line", "prefix"), [("Go. Stay.", "Geh. Und"), ("See https://a.org now.", "Sieh https://a.org"), ("42", "Nummer")]
+)
+def test_a_line_is_taken_whole_if_its_prefix_reaches_beyond_its_first_words(scripted, line, prefix):
+    model, seen = scripted(lambda text: "ja")
+    assert model.translate([line], prefixes=[prefix]) == [f"{prefix} ja"] and seen == [line]
+
+
+def test_a_question_mark_is_not_doubled_and_a_huge_prefix_is_refused(scripted):
+    model, _ = scripted(lambda text: "Hier?")
+    assert model.translate(["<p>Is it here?</p>"]) == ["<p>Hier?</p>"]
+    with pytest.raises(InputError, match="the prefix of line 2 has 5,000 tokens; the limit is 4,096"):
+        model.translate(["Go.", "Go."], prefixes=["", "die " * 5000])
+
+
 @pytest.mark.parametrize("split", ["sentences", "long"])
 def test_output_at_its_limit_has_a_warning_and_no_broken_character(scripted, caplog, split):
     model, _ = scripted(lambda text: "कखग" if text == "Go." else "Der", limit=8)  # a space, and three bytes a letter
@@ -146,6 +161,12 @@ def test_the_command_splits_unless_told_otherwise(cli, trained, scripted, tmp_pa
     cli(*base, "--split", "long")
     cli(*base, "--nbest", 2)
     assert seen == ["- Go. Stay."] * 2
+
+
+@pytest.mark.slow
+def test_equal_sentences_of_one_line_are_drawn_independently(translator):
+    [drawn] = translator.search(["The cat.\tThe cat."], split="sentences", nbest=4, sampling=Sampling(1.5))
+    assert any(len(set(each.text.split("\t"))) == 2 for each in drawn)
 
 
 @pytest.mark.slow

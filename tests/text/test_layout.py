@@ -33,6 +33,7 @@ def test_a_span_is_found_without_the_punctuation_around_it(span):
 
 def test_ordinary_text_has_no_spans():
     assert protected_spans("It is 100% sure, 50%off, $5 and/or 3.5 km/h, e.g. if a < b and c > d. R&D; @home") == []
+    assert protected_spans("eine 50 %ige Lösung, %100 doğru") == []
 
 
 @pytest.mark.parametrize(
@@ -63,7 +64,9 @@ def test_indents_and_bullets_are_copied(margin):
     ]
 
 
-@pytest.mark.parametrize("line", ["3. Mai ist heute.", "d. h. nichts.", "-5 degrees are cold.", "3 dogs run."])
+@pytest.mark.parametrize(
+    "line", ["3. Mai ist heute.", "d. h. nichts.", "-5 degrees are cold.", "3 dogs run.", "1.000.000 Leute."]
+)
 def test_the_start_of_a_sentence_is_not_taken_for_a_bullet(line):
     assert sentences(line, "de") == [line]
 
