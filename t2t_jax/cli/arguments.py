@@ -96,7 +96,7 @@ def add_data(parser: Parser) -> None:
 
 
 def add_search(parser: Parser) -> None:
-    parser.add_argument("--search", choices=("exact", "fast"), help="the paper's search, or one that stops sooner")
+    parser.add_argument("--search", choices=("exact", "fast"), help="the paper's search, or one that does less work")
     parser.add_argument("--beam-size", type=int, metavar="N", help="1 is greedy (default: the model's setting)")
     parser.add_argument("--alpha", type=float, metavar="A", help="the length penalty's exponent")
     parser.add_argument("--length-penalty", choices=("paper", "power"), help="((5 + L) / 6)^A, or L^A")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,12 +22,16 @@ def mean_of_probabilities(logits: Sequence[Float[Array, "... V"]]) -> Float[Arra
 def combine(decoders: Sequence[Decoder]) -> Decoder:
     """The decoder that predicts the mean of these decoders' probabilities. Its state is the tuple of theirs."""
 
-    def step(states: State, previous: Array, position: Array) -> tuple[Array, State]:
-        outputs = [decoder.step(state, previous, position) for decoder, state in zip(decoders, states, strict=True)]
-        logits, next_states = zip(*outputs, strict=True)
-        return mean_of_probabilities(logits), next_states
+    def combined(steps: Sequence[Any]) -> Any:
+        def step(states: State, *arguments: Any) -> tuple[Array, State]:
+            outputs = [step(state, *arguments) for step, state in zip(steps, states, strict=True)]
+            logits, next_states = zip(*outputs, strict=True)
+            return mean_of_probabilities(logits), next_states
+
+        return step
 
     def reorder(states: State, parents: Array) -> State:
         return tuple(decoder.reorder(state, parents) for decoder, state in zip(decoders, states, strict=True))
 
-    return Decoder(step, tuple(decoder.state for decoder in decoders), reorder)
+    steps, states, _, live_steps = zip(*decoders, strict=True)
+    return Decoder(combined(steps), states, reorder, combined(live_steps) if all(live_steps) else None)

@@ -63,11 +63,11 @@ def search_queue(
         return pool.beams.done | (pool.positions == shape.room)
 
     def advance(pool: _Pool) -> _Pool:
-        """A free slot is computed with the others, but keeps its position and whether it is done."""
-        free = is_free(pool)
-        beams = search.advance(jnp.minimum(pool.positions, shape.room - 1), pool.beams)
-        beams = beams._replace(done=jnp.where(free, pool.beams.done, beams.done))
-        return pool._replace(beams=beams, positions=pool.positions + ~free)
+        """A slot that is free, or that has to wait, stays as it is."""
+        moves = search.takes_step(pool.beams._replace(done=is_free(pool)))
+        new = search.advance(jnp.minimum(pool.positions, shape.room - 1), pool.beams._replace(done=~moves))
+        beams = _where(moves, new._replace(model_state=None), pool.beams._replace(model_state=None))
+        return _Pool(beams._replace(model_state=new.model_state), pool.positions + moves, pool.sentences)
 
     def admit(pool: _Pool, encoded: State, first: Array) -> _Pool:
         sentences = first + jnp.arange(shape.refill)
@@ -104,6 +104,10 @@ def search_queue(
 
 def _rows(tree: State, first: Array | int, count: int) -> State:
     return jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, first, count), tree)
+
+
+def _where(condition: Bool[Array, " B"], one: State, other: State) -> State:
+    return jax.tree.map(lambda x, y: jnp.where(condition.reshape(-1, *(1,) * (x.ndim - 1)), x, y), one, other)
 
 
 def _zeros(shapes: State, rows: int) -> State:

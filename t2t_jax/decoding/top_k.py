@@ -2,7 +2,7 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from t2t_jax.decoding.beam import Extensions
 from t2t_jax.decoding.search import gather_beams
@@ -12,16 +12,26 @@ BLOCK_SIZE = 64  # of logits, where that divides the vocabulary
 
 def best_extensions_by_block(logits: Float[Array, "B W V"], offsets: Float[Array, "B W"], count: int) -> Extensions:
     """`best_extensions`, sorting only the `count` blocks with the highest maxima, in which the best must lie."""
-    rows, beam_size, vocab_size = logits.shape
+    row_of = jnp.arange(offsets.size).reshape(offsets.shape)
+    return best_extensions_of_rows(logits.reshape(offsets.size, -1), row_of, offsets, count)
+
+
+def best_extensions_of_rows(
+    logits: Float[Array, "N V"], row_of: Int[Array, "B W"], offsets: Float[Array, "B W"], count: int
+) -> Extensions:
+    """The same, where `row_of` says which row of `logits` each hypothesis has."""
+    (sentences, beam_size), vocab_size = offsets.shape, logits.shape[-1]
     size = _block_size(vocab_size)
     blocks_a_beam = -(-vocab_size // size)
-    logits = jnp.pad(logits, ((0, 0), (0, 0), (0, blocks_a_beam * size - vocab_size)), constant_values=-jnp.inf)
-    blocks, block_offsets = logits.reshape(rows, -1, size), offsets.repeat(blocks_a_beam, axis=1)
-    _, best_blocks = jax.lax.top_k(blocks.max(axis=-1) + block_offsets, min(count, beam_size * blocks_a_beam))
-    candidates = gather_beams(blocks, best_blocks) + gather_beams(block_offsets, best_blocks)[..., None]
-    log_probs, picks = jax.lax.top_k(candidates.reshape(rows, -1), count)
-    block = gather_beams(best_blocks, picks // size)
-    return Extensions(log_probs, parents=block // blocks_a_beam, tokens=block % blocks_a_beam * size + picks % size)
+    logits = jnp.pad(logits, ((0, 0), (0, blocks_a_beam * size - vocab_size)), constant_values=-jnp.inf)
+    blocks = logits.reshape(-1, blocks_a_beam, size)
+    maxima = (blocks.max(axis=-1)[row_of] + offsets[..., None]).reshape(sentences, -1)
+    _, best_blocks = jax.lax.top_k(maxima, min(count, beam_size * blocks_a_beam))
+    parents, block_numbers = jnp.divmod(best_blocks, blocks_a_beam)
+    candidates = blocks[gather_beams(row_of, parents), block_numbers] + gather_beams(offsets, parents)[..., None]
+    log_probs, picks = jax.lax.top_k(candidates.reshape(sentences, -1), count)
+    parents, block_numbers = gather_beams((parents, block_numbers), picks // size)
+    return Extensions(log_probs, parents, tokens=block_numbers * size + picks % size)
 
 
 def _block_size(vocab_size: int) -> int:

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from t2t_jax.decoding.search import Decoder, Position, gather_beams
+from t2t_jax.decoding.search import Decoder, LiveRows, Position, gather_beams
+from t2t_jax.inference.live_step import can_step_live, step_live
 from t2t_jax.model.cache import Cache
 from t2t_jax.model.transformer import Params, Transformer
 
@@ -31,8 +32,12 @@ def model_decoder(model: Transformer, params: Params, cache: Cache, width: int, 
         logits, cache = model.bind({"params": params}).step(cache, previous, position)
         return without(absent_ids, logits), cache
 
+    def live_step(cache: Cache, previous: Array, position: Position, rows: LiveRows) -> tuple[Array, Cache]:
+        logits, cache = step_live(model.bind({"params": params}), cache, previous, position, rows)
+        return without(absent_ids, logits), cache
+
     if cache_width(width) == width:
-        return Decoder(step, cache, Cache.reorder)
+        return Decoder(step, cache, Cache.reorder, live_step if can_step_live(model) else None)
 
     # Each hypothesis gets a cache of its own, which the model sees as a row.
     def step_each(caches: Cache, previous: Array, position: Position) -> tuple[Array, Cache]:

@@ -92,7 +92,8 @@ def compiled_search(search: Search, pool: PoolShape, mesh: Mesh, params: Params,
         encode = jax.jit(functools.partial(_encode, search, params))  # so that it is traced once
         first_group = jax.tree.map(lambda x: x[: pool.slots], queue)
         decoder = _decoder(search, params, encode(first_group), pool.room)  # of which only the functions are used
-        beam_search = (FastSearch if search.decode.search == "fast" else BeamSearch)(
+        is_fast = search.decode.search == "fast"
+        beam_search = (functools.partial(FastSearch, step_live=decoder.step_live) if is_fast else BeamSearch)(
             step=decoder.step,
             reorder=decoder.reorder,
             beam_size=search.decode.beam_size,

@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 from jax.sharding import Mesh
 
 from t2t_jax.decoding.pool import Outcome, PoolShape
@@ -15,7 +16,8 @@ from t2t_jax.model.transformer import Params
 
 SHORTEST = 32  # Sources are padded to this, or to twice this, and so on.
 CPU_SLOTS, ACCELERATOR_SLOTS = 32, 128  # the most on each device
-CPU_TOKENS, ACCELERATOR_TOKENS = 4096, 32_768  # the most source tokens times hypotheses in a pool
+CPU_TOKENS, ACCELERATOR_TOKENS = 8192, 32_768  # the most source tokens times hypotheses in a pool
+CPU_TOKENS_A_CHANNEL = 16  # A narrow model's weights are quick to read, so a smaller pool, which drains sooner, serves.
 QUEUE_GROUPS = 32  # A queue holds this many times as many sentences as its pool.
 
 
@@ -85,7 +87,10 @@ def padded_length(length: int) -> int:
 
 def pool_shape(search: Search, length: int, padded_prefix: int, on_cpu: bool, few: bool = False) -> PoolShape:
     """The pool for sources that are padded to `length`."""
-    most_slots, most_tokens = (CPU_SLOTS, CPU_TOKENS) if on_cpu else (ACCELERATOR_SLOTS, ACCELERATOR_TOKENS)
+    most_slots, most_tokens = ACCELERATOR_SLOTS, ACCELERATOR_TOKENS
+    if on_cpu:
+        d_model = max(model.config.d_model for model in jax.tree.leaves(search.model))
+        most_slots, most_tokens = CPU_SLOTS, min(CPU_TOKENS, CPU_TOKENS_A_CHANNEL * max(128, d_model))
     slots = 1 if few else max(1, min(most_slots, most_tokens // ((length + padded_prefix) * search.width)))
     refill = math.gcd(slots, max(1, slots // 32))
     room = length + search.decode.max_extra_length

@@ -142,7 +142,7 @@ class Translator:
                 it sees one sentence at a time, and indents, bullets, links and placeholders are copied.
             max_extra_length: In place of the model's `decode.max_extra_length`: by how many tokens the output may
                 be longer than its source. Output that is cut off there gets a warning.
-            search: In place of its `decode.search`: "exact" is the paper's, and "fast" stops sooner.
+            search: In place of its `decode.search`: "exact" is the paper's, and "fast" does less work.
             details: Adds each token's log-probability and a word alignment, at the cost of one more pass.
 
         Returns:

@@ -34,12 +34,24 @@ def all_at_once(search):
     return jax.device_get(jax.jit(search.run)(state, LIMITS, PREFIXES))
 
 
-@pytest.mark.parametrize(("kind", "shape"), [(BeamSearch, PoolShape(4, 1, 12)), (FastSearch, PoolShape(8, 4, 12))])
-def test_a_pool_finds_what_the_plain_search_finds(kind, shape):
-    search = kind(step, max_length=12, eos_id=EOS, beam_size=3, nbest=2, min_length=1, reorder=reorder)
-    found = in_a_pool(search, shape)
+def test_a_pool_finds_what_the_plain_search_finds():
+    search = BeamSearch(step, max_length=12, eos_id=EOS, beam_size=3, nbest=2, min_length=1, reorder=reorder)
+    found = in_a_pool(search, PoolShape(4, 1, 12))
     jax.tree.map(lambda a, b: np.testing.assert_array_equal(a[:21], b[:21]), found.hypotheses, all_at_once(search))
     assert not found.needs_room.any()
+
+
+def test_computing_only_live_hypotheses_changes_no_result_though_sentences_have_to_wait():
+    def step_live(state, previous, position, rows):
+        logits, (tables, older) = step(state, previous, position)
+        has_rows = (rows.sentences == jnp.arange(len(previous))[:, None]) & (rows.row_of[:, :1] == jnp.arange(18))
+        return rows.collect(logits), (tables, jnp.where(has_rows.any(axis=1, keepdims=True), older, state[1]))
+
+    options = {"max_length": 12, "eos_id": EOS, "beam_size": 3, "min_length": 1, "banned_ids": (4,), "reorder": reorder}
+    lean = FastSearch(step, step_live=step_live, **options)
+    found, expected = in_a_pool(lean, PoolShape(8, 2, 12)), all_at_once(FastSearch(step, **options))
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a[:21], b[:21], atol=1e-5), found.hypotheses, expected)
+    assert lean.computed_rows(8) == 18
 
 
 def test_a_search_that_outgrows_its_slot_says_so_and_disturbs_no_other():
@@ -50,7 +62,7 @@ def test_a_search_that_outgrows_its_slot_says_so_and_disturbs_no_other():
     jax.tree.map(lambda a, b: np.testing.assert_array_equal(a[:21][ended], b[:21][ended]), found.hypotheses, expected)
 
 
-def test_the_fast_search_stops_once_no_hypothesis_could_win_at_the_next_token():
+def test_the_fast_search_drops_hopeless_hypotheses_and_stops_once_none_could_win_at_the_next_token():
     tables, limit, alpha = np.asarray(jax.nn.log_softmax(2 * toy(40, 8))), 12, 2.5
     state, options = (tables, np.zeros((40, 2), np.int32)), {"beam_size": 2, "alpha": alpha, "reorder": reorder}
     fast, exact = (
@@ -63,8 +75,9 @@ def test_the_fast_search_stops_once_no_hypothesis_could_win_at_the_next_token():
             grown = sorted(grown, reverse=True)[:4]
             ended = [(p / length_penalty(len(s), alpha), s) for p, s in grown if s[-1] == EOS or len(s) == limit]
             best, live = max([best, *ended]), [(p, s) for p, s in grown if s[-1] != EOS and len(s) < limit][:2]
+            live = [(p, s) for p, s in live if p >= live[0][0] - 2]
         assert texts(fast, row) == [best[1]]
-    assert (fast.scores <= exact.scores).all() and (fast.scores < exact.scores).any()
+    assert (fast.scores < exact.scores).any()
 
 
 def rows_computed(shape, steps):

@@ -9,9 +9,11 @@ import t2t_jax
 from t2t_jax import InputError, Sampling, Translator
 from t2t_jax.data.demo import demo_pairs
 from t2t_jax.decoding.beam import BeamSearch
+from t2t_jax.decoding.search import LiveRows
 from t2t_jax.inference import decoders, programs, queues
+from t2t_jax.inference.live_step import step_live
 from t2t_jax.text.split import split_line
-from tests.support import SMALL, small_model, write_corpus
+from tests.support import SMALL, assert_close, batch_of, small_model, write_corpus
 
 SOURCES, TARGETS = zip(*demo_pairs("test"), strict=True)
 
@@ -108,6 +110,33 @@ def test_the_translator_finds_what_the_plain_search_finds(untrained, options):
     [[found]], (ids, score) = untrained.search(["the cat"], **options), plain_search(untrained, "the cat", **options)
     assert found.ids == ids and found.score == pytest.approx(score, abs=1e-3)
     assert len(ids) == 3 + options["max_extra_length"]
+
+
+@pytest.mark.parametrize("settings", [{}, {"pre_norm": True, "positions": "learned", "attention_bias": True}])
+def test_a_step_on_the_live_hypotheses_gives_the_logits_of_a_whole_step(settings):
+    model, params = small_model(**settings)
+    is_live, previous = np.array([[1, 1, 0], [0, 0, 0], [1, 0, 1]], bool), np.arange(9).reshape(3, 3)
+
+    @jax.jit
+    def both_ways(source):
+        bound, rows, positions = model.bind({"params": params}), LiveRows.of(is_live, 5), np.array([1, 1, 0])
+        _, cache = bound.step(bound.start(source, 3, 3), previous, 0)
+        cache = cache._replace(ancestors=cache.ancestors & (positions > 0)[:, None, None])
+        lean, lean_cache = step_live(bound, cache, previous, positions, rows)
+        whole, cache = bound.step(cache, previous, positions)
+        next_logits = [bound.step(each, previous, positions + 1)[0][is_live] for each in (lean_cache, cache)]
+        return (lean[:4], next_logits[0]), (whole[is_live], next_logits[1])
+
+    assert_close(*both_ways(batch_of([3, 5, 2]).source))
+
+
+@pytest.mark.slow
+def test_the_fast_search_does_not_depend_on_the_neighbours_that_it_waits_for(untrained):
+    options = {"search": "fast", "beam_size": 4}
+    among_others = untrained.search(SOURCES[:80], **options)
+    for line, [found] in zip(SOURCES[:80:5], among_others[::5], strict=True):
+        [[alone]] = untrained.search([line], **options)
+        assert found.ids == alone.ids and found.log_prob == pytest.approx(alone.log_prob, abs=1e-3)
 
 
 @pytest.mark.slow

@@ -19,7 +19,7 @@ config = settle_for_target(t2t_jax.load_config("base_ende", settings), mesh.devi
 model = t2t_jax.Transformer(config.model, config.vocab.size)
 shapes, rows = param_shapes(model), jax.NamedSharding(mesh, parallel.ROWS)
 params = parallel.with_shardings(shapes, parallel.state_shardings(shapes, mesh, False))
-search = programs.Search(model, config.decode, eos_id=0)
+search, fast = (programs.Search(model, config.replace({"decode.search": x}).decode, 0) for x in ("exact", "fast"))
 pool = queues.pool_shape(search, 32, padded_prefix=0, on_cpu=False)
 count = mesh.size * pool.slots * queues.QUEUE_GROUPS
 ids, numbers, batch = (jax.ShapeDtypeStruct(x, np.int32, sharding=rows) for x in ((count, 32), (count,), (64, 16)))
@@ -29,6 +29,7 @@ queue, tokens = (
 )
 traced_programs = {
     "search": programs.compiled_search.trace(search, pool, mesh, params, queue),
+    "fast search": programs.compiled_search.trace(fast, pool, mesh, params, queue),
     "score": programs.compiled_score.trace(model, (), mesh, params, tokens, tokens),
 }
 print(json.dumps({name: traced.lower().compile().as_text() for name, traced in traced_programs.items()}))
