@@ -30,7 +30,7 @@ RACES = {
 
 def serve(work: str, contestant: str, args: argparse.Namespace) -> None:
     """Runs one round for each line read. A round returns its real tokens, and any other figures."""
-    keep_heap()
+    keep_heap(one_arena=RACES[work][0] == "training")  # as the commands do
     answers, sys.stdout = sys.stdout, sys.stderr
     one_round = getattr(importlib.import_module(f"benchmarks.{RACES[work][0]}"), contestant)(work, args)
     while sys.stdin.readline():

@@ -58,8 +58,8 @@ def configure(needs_accelerator: bool, prepares_data: bool = False) -> None:
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, _terminate)
         _watch_for_unhandled_sigterm()
-    if not prepares_data:
-        keep_heap_on_cpu()
+    if not prepares_data and _runs_on_cpu():
+        keep_heap(one_arena=False)
     elif needs_accelerator and _runs_on_cpu():
         _use_one_arena()  # too late once JAX has started its threads, and it holds no memory back
 
@@ -127,12 +127,14 @@ def keep_heap_on_cpu() -> None:
         keep_heap()
 
 
-def keep_heap() -> None:
+def keep_heap(one_arena: bool = True) -> None:
     """Has glibc keep freed memory. XLA's CPU backend otherwise maps and faults in its scratch every step.
 
     The data step must come first: with this setting, reading a large corpus takes about a third more memory.
+    Searches do without `one_arena`: they run in several threads, which would wait for its lock.
     """
-    _use_one_arena()
+    if one_arena:
+        _use_one_arena()
     _mallopt(M_TRIM_THRESHOLD, -1)
     _mallopt(M_MMAP_MAX, 0)
 

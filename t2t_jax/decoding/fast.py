@@ -10,8 +10,8 @@ from t2t_jax.decoding.beam import Beams, BeamSearch, Extensions
 from t2t_jax.decoding.search import LiveRows, Position, State, StepLiveFn, restrict
 from t2t_jax.decoding.top_k import best_extensions_of_rows
 
-MARGIN = 2.0  # A hypothesis is dropped once its log-probability is this far below the best live one's.
-LIVE_SHARE = 0.7  # about how much of a beam that leaves
+MARGIN = 1.5  # A hypothesis is dropped once its log-probability is this far below the best live one's.
+LIVE_SHARE = 0.6  # about how much of a beam that leaves
 
 
 @dataclasses.dataclass(frozen=True)

@@ -155,13 +155,27 @@ def _orbax_path(folder: Path) -> Iterator[str]:
     """
     path = folder if files.is_remote(folder) else folder.resolve()
     if files.is_remote(folder) or not re.search(r"[\[\]*?\\]", str(path)):
-        yield str(path)
+        with _root_logger_left_alone():
+            yield str(path)
         return
     path.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="t2t-jax-") as links:
+    with tempfile.TemporaryDirectory(prefix="t2t-jax-") as links, _root_logger_left_alone():
         link = Path(links) / folder.name
         link.symlink_to(path)
         yield str(link)
+
+
+@contextlib.contextmanager
+def _root_logger_left_alone() -> Iterator[None]:
+    """Orbax configures a root logger that has no handler, after which the user's own `basicConfig` does nothing."""
+    stand_in = None if logging.root.handlers else logging.lastResort
+    if stand_in:
+        logging.root.addHandler(stand_in)
+    try:
+        yield
+    finally:
+        if stand_in:
+            logging.root.removeHandler(stand_in)
 
 
 @contextlib.contextmanager
