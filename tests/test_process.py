@@ -31,9 +31,9 @@ def test_prepare_leaves_the_heap_alone(cli, tmp_path, heap_options):
     assert heap_options == set()
 
 
-def test_a_command_without_a_data_step_keeps_the_heap_from_the_start(cli, heap_options):
+def test_a_command_without_a_data_step_keeps_the_heap_from_the_start_and_an_arena_for_each_thread(cli, heap_options):
     cli("info", "demo")
-    assert heap_options == KEPT_HEAP
+    assert heap_options == KEPT_HEAP - {process.M_ARENA_MAX}
 
 
 @pytest.mark.parametrize("command", ["train", "sweep"])

@@ -74,9 +74,10 @@ def compiled_pass(
 
 
 def _aligning_attention(recorded: dict, layers: int) -> Float[Array, "B T S"]:
-    """The mean over the heads of the cross attention in the last layer but one."""
+    """The mean over the heads of the cross attention in the last layer but one. The first layer's aligns badly."""
+    layer = layers - 2 if layers > 2 else layers - 1
     try:
-        (weights,) = recorded[f"decoder_{max(0, layers - 2)}"]["cross_attention"]["weights"]
+        (weights,) = recorded[f"decoder_{layer}"]["cross_attention"]["weights"]
     except KeyError:
         raise InputError(
             "word alignments need cross attention that records its weights, as the stock one does"
