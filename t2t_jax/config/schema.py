@@ -153,6 +153,11 @@ class DataConfig(_Section):
         """The tokens in a packed source row and in a packed target row."""
         return self.max_length, self.max_target_length or self.max_length
 
+    @property
+    def is_reversible(self) -> bool:
+        """Whether the two sides of a row could change places."""
+        return self.task == "translation" and len(set(self.row_lengths)) == 1
+
 
 class TrainConfig(_Section):
     """The `[train]` section: the optimizer and the run (paper, sections 5.2 to 5.4)."""
@@ -163,7 +168,10 @@ class TrainConfig(_Section):
     seed: Annotated[Index, Role.SEED] = 0
     label_smoothing: Annotated[Fraction, Role.RECIPE] = 0.1
     optimizer: Annotated[Literal["adam", "muon", "custom"], Role.OPTIMIZER] = "adam"
-    objective: Annotated[Literal["cross_entropy", "custom"], Role.OPTIMIZER] = "cross_entropy"
+    objective: Annotated[Literal["cross_entropy", "simcut", "rdrop", "custom"], Role.OPTIMIZER] = "cross_entropy"
+    consistency_weight: Annotated[Positive | None, Role.RECIPE] = None
+    cut_rate: Annotated[Fraction, Role.RECIPE] = 0.05
+    both_directions_steps: Annotated[Index, Role.RECIPE] = 0
     schedule: Annotated[Literal["inverse_sqrt", "linear"], Role.RECIPE] = "inverse_sqrt"
     learning_rate: Annotated[Positive | None, Role.RECIPE] = None
     warmup_steps: Annotated[Count, Role.RECIPE] = 4000
@@ -183,8 +191,18 @@ class TrainConfig(_Section):
     select: Annotated[Literal["last", "valid_loss", "valid_bleu", "valid_chrf", "valid_f1"], Role.DURATION] = "last"
     patience: Annotated[Count | None, Role.DURATION] = None
 
+    @property
+    def passes(self) -> int:
+        """How often each pair of a batch goes through the model."""
+        return 2 if self.objective in ("simcut", "rdrop") else 1
+
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:
+        if self.both_directions_steps >= self.steps:
+            raise ValueError(
+                f"both_directions_steps is {self.both_directions_steps}, which leaves none of the {self.steps} steps "
+                "for the wanted direction alone"
+            )
         if self.patience and self.select == "last":
             raise ValueError("patience needs a figure to watch; set select, such as to 'valid_loss'")
         if self.average_last > self.keep_checkpoints:
@@ -220,6 +238,12 @@ class Config(_Section):
     decode: DecodeConfig = DecodeConfig()
 
     _preset_keys: frozenset[str] = frozenset()  # those whose value comes from a preset
+
+    @pydantic.model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.train.both_directions_steps and not self.data.is_reversible:
+            raise ValueError("train.both_directions_steps needs translation, with one data.max_length for both sides")
+        return self
 
     def __eq__(self, other: object) -> bool:
         """Where the values came from makes no difference."""
@@ -294,6 +318,7 @@ def from_flat(settings: Mapping[str, Any], preset_keys: Iterable[str] = ()) -> C
         where = f"{key} = {settings[key]!r}" if key in settings else key
         if len(problem["loc"]) > 3 and isinstance(table := problem["loc"][2], int):
             where = f"{key}, table {table + 1}, {problem['loc'][3]}"
-        raise InputError(f"{where}: {problem['msg'].removeprefix('Value error, ')}") from error
+        message = problem["msg"].removeprefix("Value error, ")
+        raise InputError(f"{where}: {message}" if where else message) from error
     config._preset_keys = frozenset(preset_keys)
     return config

@@ -26,7 +26,7 @@ def update_flops(config: Config, vocab_size: int) -> int:
     decoder_layer += target_length * feed_forward
     logits = target_length * model.d_model * vocab_size
     multiply_adds_a_row = model.num_layers * encoder_layer + model.decoder_layers * decoder_layer + logits
-    return 2 * 3 * config.rows_per_update * multiply_adds_a_row
+    return 2 * 3 * config.train.passes * config.rows_per_update * multiply_adds_a_row
 
 
 def activation_bytes(config: Config, vocab_size: int, platform: str) -> int:
@@ -48,5 +48,7 @@ def activation_bytes(config: Config, vocab_size: int, platform: str) -> int:
         kept = model.num_layers * encoder_layer + model.decoder_layers * decoder_layer
     # A TPU keeps float32 logits, their gradient and a 16-bit copy. The lean loss keeps up to two arrays of its type.
     bytes_a_logit = 10 if platform == "tpu" else 8 if size == 4 else 3
+    if config.train.passes > 1:  # each keeps its logits and their gradient
+        bytes_a_logit = max(bytes_a_logit, 2 * size)
     # One more layer's worth is at work at any time.
-    return length * (kept + decoder_layer + bytes_a_logit * vocab_size)
+    return config.train.passes * length * (kept + decoder_layer + bytes_a_logit * vocab_size)

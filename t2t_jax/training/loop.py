@@ -145,6 +145,8 @@ class Trainer:
         for step in range(self.progress.step + 1, train.steps + 1):
             with self.stopwatch.measure("input"):
                 batch, cursor = next(feed)
+            if train.both_directions_steps and step == train.both_directions_steps + 1:
+                self.state = self.training.refresh(self.state)
             with jax.profiler.StepTraceAnnotation("update", step_num=step):
                 self.state, sums = update(self.state, batch)
             in_flight.append(_InFlight(sums, cursor))
@@ -243,7 +245,7 @@ class Trainer:
             )
             by_set = {each.name: validate_set(translator, data, each, self.signals) for each in sets}
         first = by_set[sets[0].name]
-        if step > 0:
+        if step > self.config.train.both_directions_steps:  # a model of the first phase is never the final one
             self.selection.add(step, first)
         named = {f"{key}/{name}": value for name, figures in by_set.items() for key, value in figures.items()}
         self._report(first | named if len(sets) > 1 else first)

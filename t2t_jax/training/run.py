@@ -23,6 +23,7 @@ from t2t_jax.storage.work_folder import WorkFolder
 from t2t_jax.tasks import task_for
 from t2t_jax.training import hosts
 from t2t_jax.training.custom import Callback, Custom, adopt_model_settings, record_custom
+from t2t_jax.training.directions import check_directions
 from t2t_jax.training.final_model import FinalModel, choose_final_model
 from t2t_jax.training.freezing import frozen_mask
 from t2t_jax.training.inheritance import inherit_from_data, inherit_from_model
@@ -134,6 +135,7 @@ def train(
             on_data_ready()
         if config.train.select != "last" and not data.sets("valid"):
             raise InputError("train.select needs a validation set; give --valid, or raise data.holdout")
+        check_directions(config, data)
         store, trainer = data.open_store(), trainer or make_trainer()
 
         has_model = parallel.on_first_host(lambda: _begin(config, work, data, trainer.progress.step))

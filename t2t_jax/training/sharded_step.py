@@ -16,7 +16,9 @@ from t2t_jax.hardware import with_native_dtype
 from t2t_jax.model.transformer import Params, init_params
 from t2t_jax.model.variant import build_model
 from t2t_jax.parallel import AXIS, REPLICATED, ROWS
+from t2t_jax.training.consistency import consistency_objective
 from t2t_jax.training.custom import STOCK, Custom
+from t2t_jax.training.directions import mix_directions, with_fresh_optimizer
 from t2t_jax.training.layout import Layout
 from t2t_jax.training.loss import LossSums
 from t2t_jax.training.objective import choose_objective
@@ -31,6 +33,7 @@ class Training(NamedTuple):
 
     start: Any  # (params or None) -> TrainState
     step: Any  # (TrainState, Batch) -> (TrainState, LossSums), donating the state
+    refresh: Any  # TrainState -> TrainState, with a fresh optimizer
     shapes: TrainState  # with shardings
 
 
@@ -42,7 +45,12 @@ def build_training(config: Config, vocab_size: int, mesh: Mesh, micro_batches: i
     """
     device, train = mesh.devices[0], config.train
     model = build_model(with_native_dtype(config.model, device), vocab_size, custom.model)
-    objective = custom.objective or choose_objective(model, train.label_smoothing, device.platform)
+    if custom.objective:
+        objective = custom.objective
+    elif train.passes > 1:
+        objective = consistency_objective(train)
+    else:
+        objective = choose_objective(model, train.label_smoothing, device.platform)
     optimizer = clip_and_freeze(custom.optimizer, config) if custom.optimizer else make_optimizer(config)
 
     def start(params: Params | None) -> TrainState:
@@ -69,6 +77,8 @@ def build_training(config: Config, vocab_size: int, mesh: Mesh, micro_batches: i
 
     def step(state: TrainState, batch: Batch) -> tuple[TrainState, LossSums]:
         key = jax.random.fold_in(jax.random.key(train.seed), state.step)
+        if train.both_directions_steps:
+            batch = mix_directions(batch, state.step, train.both_directions_steps)
         # The model sees to the precision of its own products. This reaches the optimizer's too, such as Muon's.
         with jax.default_matmul_precision("highest") if model.config.dtype == "float32" else contextlib.nullcontext():
             gradients, sums = summed_gradients(state.params, batch, key)
@@ -77,6 +87,7 @@ def build_training(config: Config, vocab_size: int, mesh: Mesh, micro_batches: i
     return Training(
         start=jax.jit(start, out_shardings=shardings),
         step=jax.jit(step, donate_argnums=0, out_shardings=(shardings, parallel.replicated(mesh))),
+        refresh=jax.jit(lambda state: with_fresh_optimizer(state, optimizer), out_shardings=shardings),
         shapes=parallel.with_shardings(shapes, shardings),
     )
 

@@ -1,5 +1,7 @@
 import json
+import math
 import os
+import re
 import subprocess
 
 import pytest
@@ -153,6 +155,19 @@ def test_the_training_step_the_search_and_scoring_compile_for_a_gpu(gpu_python, 
     others = gpu_python("-m", "tests.tools.compile_for_target", gpu, *ONE_LAYER)
     assert " while(" in others["search"] and " fusion(" in others["score"]
     assert all("all-reduce" not in text and ("bf16[" in text) == (dtype == "bfloat16") for text in others.values())
+
+
+@pytest.mark.slow
+def test_a_second_pass_keeps_no_float32_logits_on_a_gpu(gpu_python, tmp_path):
+    settings = [*ONE_LAYER, "vocab.size=4096", "train.objective=simcut", "train.both_directions_steps=1"]
+    figures = gpu_python(*plan_command("--gpu=h100", "--hlo", tmp_path / "step.hlo", settings=settings))
+    entry = (tmp_path / "step.hlo").read_text().partition("\nENTRY ")[2]  # without what happens inside a kernel
+
+    def largest(dtype):
+        return max(math.prod(map(int, sizes.split(","))) for sizes in re.findall(rf"\b{dtype}\[([\d,]+)\]", entry))
+
+    assert largest("bf16") >= 2048 * 4096 >= 8 * largest("f32")
+    assert figures["bytes_by_formula"] >= figures["bytes_per_device"]
 
 
 @pytest.mark.slow

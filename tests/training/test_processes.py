@@ -139,6 +139,16 @@ def test_two_hosts_save_together_one_resumes_and_two_finish(command, undisturbed
     assert (tmp_path / "outputs" / "test.hyp").read_text() == (undisturbed / "outputs" / "test.hyp").read_text()
 
 
+def test_two_passes_in_both_directions_on_two_hosts_equal_those_on_one(command, tmp_path):
+    # Like dropout's masks, the cuts depend on the layout.
+    options = "train.objective=simcut", "train.cut_rate=0.0", "train.both_directions_steps=40"
+    finish(spawn(*command(tmp_path / "one", *options)))
+    args = command(tmp_path / "two", *options, "train.shard_optimizer=true", "train.micro_batch_tokens=128")
+    for process in hosts(args, args):
+        finish(process)
+    assert_like(tmp_path / "two", tmp_path / "one")
+
+
 def test_7_pairs_on_two_hosts_and_an_empty_folder_make_one_vocabulary_and_count_7(tmp_path):
     corpus = write_corpus(tmp_path, 7)
     args = [*tiny_command(corpus, tmp_path / "run"), "--valid", *corpus, "--test", *corpus]

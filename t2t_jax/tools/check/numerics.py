@@ -44,11 +44,11 @@ class Comparison:
             "model.num_layers": min(MOST_LAYERS, config.model.num_layers),
             "model.num_decoder_layers": min(MOST_LAYERS, config.model.decoder_layers),
         }
-        # A sub-layer that starts at zero would hide its kernels.
+        # A sub-layer that starts at zero would hide its kernels. Two passes that are alike give the plain loss.
         self.config = config.replace(
             depths
             | {"model.dropout": 0.0, "model.attention_dropout": 0.0, "model.init_scale": 1.0}
-            | {"train.max_grad_norm": None, "train.freeze": ()}
+            | {"train.max_grad_norm": None, "train.freeze": (), "train.cut_rate": 0.0, "train.both_directions_steps": 0}
         )
         plain = self.config.replace({"model.dtype": "float32", "model.attention_kernel": "plain", "model.remat": False})
         self.reference = Transformer(plain.model, config.vocab.size)
