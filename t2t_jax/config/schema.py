@@ -162,6 +162,7 @@ class DataConfig(_Section):
 class TrainConfig(_Section):
     """The `[train]` section: the optimizer and the run (paper, sections 5.2 to 5.4)."""
 
+    auto: Annotated[bool, Role.RUNTIME] = False
     steps: Annotated[Count, Role.DURATION] = 100_000
     batch_tokens: Annotated[Count, Role.RECIPE] = 25_000
     micro_batch_tokens: Annotated[Count | None, Role.RUNTIME] = None

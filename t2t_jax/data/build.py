@@ -12,9 +12,11 @@ import numpy as np
 
 from t2t_jax import files
 from t2t_jax.config import Config, DataConfig
+from t2t_jax.config.auto import fit_to_corpus
 from t2t_jax.data import sources, store
 from t2t_jax.data.filters import Cleaner
 from t2t_jax.data.prepared import EvalSet, write_examples
+from t2t_jax.data.profile import profile_corpus
 from t2t_jax.data.shuffle import shuffled
 from t2t_jax.data.sources import Example, Part
 from t2t_jax.data.spool import Spool, SpooledPair
@@ -85,6 +87,10 @@ def build_corpus(
     cleaner.drop_leaks(spool, (example for sets in evaluated.values() for each in sets for example in each.examples))
     if not cleaner.kept.any():
         raise InputError(f"no training pair is left after cleaning ({summary.describe_drops()})")
+    manifest: dict[str, Any] = {}
+    if config.train.auto:
+        profile = profile_corpus(spool, cleaner.kept, has_tags=any(map(tagging.tags_of, training)))
+        config, manifest["profile"] = fit_to_corpus(config, profile), profile._asdict()
     if vocabulary is None:
         vocabulary = _learn_vocabulary(config, task, spool, candidates, cleaner.kept, tagging.reserved)
 
@@ -95,7 +101,7 @@ def build_corpus(
     if summary.pairs == 0:
         raise InputError("every training pair is beyond data.max_length or data.max_ratio; raise them")
 
-    manifest: dict[str, Any] = {"vocabulary": vocabulary.digests, "train": summary.report(), "sets": []}
+    manifest |= {"vocabulary": vocabulary.digests, "train": summary.report(), "sets": []}
     manifest["train"]["corpora"] = [
         {"name": part.name, "langs": part.langs, "tags": tagging.tags_of(part), "pairs": size, "dropped": read - size}
         for part, size, read in zip(

@@ -7,6 +7,7 @@ import tomli_w
 
 from t2t_jax import files
 from t2t_jax.config import Config, load_config, parse_overrides, presets
+from t2t_jax.config.auto import fit_to_example
 from t2t_jax.data.prepared import MANIFEST, Prepared
 from t2t_jax.model.cost import count_parameters, update_flops
 from t2t_jax.model.variant import build_model
@@ -38,6 +39,7 @@ def info(source: files.PathLike, overrides: Iterable[str] = ()) -> dict[str, Any
         config = config.replace(parse_overrides(overrides))
     else:
         config = load_config(source, overrides)
+    config = fit_to_example(config)
     return {
         "config": config.model_dump(mode="json"),
         "parameters": count_parameters(build_model(config.model, config.vocab.size)),

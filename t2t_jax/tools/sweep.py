@@ -56,6 +56,8 @@ TABLE3 = {
 
 def table3_configs(base: Config) -> dict[str, Config]:
     """Each row on `base`: sizes by their ratio to the paper's base, the rest as they stand, no averaging."""
+    if base.train.auto:
+        raise InputError("a sweep needs a base of one size; `info` prints what train.auto chose for a work folder")
     sizes = {"model.d_k": base.model.key_size, "model.d_v": base.model.value_size}
     base = base.replace(sizes | {"train.average_last": 1, "train.keep_checkpoints": 1})
     configs: dict[str, Config] = {}

@@ -35,8 +35,7 @@ def adopt_model_settings(config: Config, model: ModelMaker | None) -> Config:
     for key, value in own_settings(config).items():
         if theirs.get(key, value) != value:
             raise InputError(f"{key} = {value!r}, but the config of `model` has {theirs[key]!r}")
-    current = config.flat()
-    return config.replace({key: value for key, value in theirs.items() if value != current[key]})
+    return config.replace(theirs)
 
 
 def record_custom(config: Config, custom: Custom) -> Config:

@@ -43,6 +43,7 @@ from t2t_jax.training.validation import validate_set
 
 log = logging.getLogger(__name__)
 HOSTS_AGREE_EVERY = 10  # steps between asking the other hosts for signals, which stalls the devices
+FORECAST_AFTER = 20  # updates, after which the run says how long it will take
 
 
 class _InFlight(NamedTuple):
@@ -81,6 +82,7 @@ class Trainer:
             self._stored_selection = saved.selection
             log.info("resuming from step %d", self.progress.step)
         self._earlier_wall_seconds = max(self.progress.wall_seconds, self.progress.seconds)
+        self._first_step = self.progress.step
         self._update: Update | None = None
         self._peak_flops = 0.0
         self._recent_seconds: list[float] = []  # of each update since the last line of the log
@@ -186,6 +188,8 @@ class Trainer:
         figures = progress.unlogged.means() | {"mfu": mfu}
         status = "loss {loss:.3f}, {tokens_per_second:,.0f} tokens/s, MFU {mfu:.0%}".format(**figures)
         show(progress.step, status)
+        if progress.step == self._first_step + FORECAST_AFTER:
+            log.info("at this speed, training takes at most %s more, without validation", self._left(mean_seconds))
         if self._due(self.config.train.log_every, progress.step):
             self._log(figures, status, mean_seconds)
 
@@ -205,8 +209,10 @@ class Trainer:
         self._report(figures | more | self.stopwatch.shares())
         progress.unlogged, self._recent_seconds = Totals(), []
         if not sys.stderr.isatty():
-            left = datetime.timedelta(seconds=round(seconds_an_update * (steps - progress.step)))
-            log.info("step %d/%d: %s, %s left", progress.step, steps, status, left)
+            log.info("step %d/%d: %s, %s left", progress.step, steps, status, self._left(seconds_an_update))
+
+    def _left(self, seconds_an_update: float) -> datetime.timedelta:
+        return datetime.timedelta(seconds=round(seconds_an_update * (self.config.train.steps - self.progress.step)))
 
     def _report(self, figures: dict[str, Any]) -> None:
         self.metrics.write(self.progress.step, figures)

@@ -1,6 +1,7 @@
 """A whole run: prepare, train or resume, average, and score."""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ import optax
 
 from t2t_jax import files, parallel
 from t2t_jax.config import Config, Role, settings_with
+from t2t_jax.config.auto import describe_choices, fit_to_corpus, fit_to_earlier_run
 from t2t_jax.data.prepare import prepare_corpus
 from t2t_jax.data.prepared import MANIFEST, Prepared, token_digests
 from t2t_jax.data.summary import describe
@@ -60,7 +62,7 @@ def prepare(
         check_resume(config, work)
         data = _prepare_data(config, work, data_dir, start)
         if not work.saved_steps():  # or else the stored config is the record of how the checkpoints were made
-            work.store_config(config, token_digests(data.manifest))
+            work.store_config(_choose_settings(config, data), token_digests(data.manifest))
         return data.report
 
 
@@ -113,10 +115,13 @@ def train(
     _check_freezing(config, model)
     _check_selection(config)
     hosts.check_same_settings(config)
-    settled = settle_for_devices(config)
+    settle = functools.cache(settle_for_devices)
+    if not config.train.auto:
+        settle(config)  # it may refuse, and need not wait for the data
 
     def make_trainer() -> Trainer:
-        return Trainer(settled, work, len(Prepared(work.data).vocabulary), start.params if start else None, custom)
+        vocab_size = len(Prepared(work.data).vocabulary)
+        return Trainer(settle(config), work, vocab_size, start.params if start else None, custom)
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(memory_advice())
@@ -131,6 +136,8 @@ def train(
             describe(parallel.on_first_host(lambda: _prepare_data(config, work, data_dir, start, data_from).report))
         )
         data = Prepared(work.data)
+        config = _choose_settings(config, data)
+        _check_freezing(config, model)
         if on_data_ready:
             on_data_ready()
         if config.train.select != "last" and not data.sets("valid"):
@@ -156,10 +163,21 @@ def _complete_config(
     config: Config, work: WorkFolder, init_from: files.PathLike | None, model: ModelMaker | None = None
 ) -> tuple[Config, Trained | None]:
     config = inherit_from_data(config, work)
+    if config.train.auto and init_from is not None:
+        raise InputError("train.auto chooses a new model for the corpus; with --init-from, use the preset finetune")
+    if config.train.auto and work.saved_steps():
+        config = fit_to_earlier_run(config, work.stored_config())
     if init_from is None:
         return config, None
     start = load_model(files.path(init_from), model)
     return inherit_from_model(config, start, init_from), start
+
+
+def _choose_settings(config: Config, data: Prepared) -> Config:
+    if not config.train.auto:
+        return config
+    log.info(describe_choices(config, data.profile))
+    return fit_to_corpus(config, data.profile)
 
 
 def _check_freezing(config: Config, model: ModelMaker | None) -> None:

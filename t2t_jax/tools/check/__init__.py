@@ -14,6 +14,7 @@ import jax
 
 from t2t_jax import __version__, files, parallel
 from t2t_jax.config import Config, load_config
+from t2t_jax.config.auto import fit_to_example
 from t2t_jax.errors import InputError
 from t2t_jax.hardware import compute_capability
 from t2t_jax.parallel.compile_cache import disable_cache_if_unsafe
@@ -48,7 +49,7 @@ def check(config: Config | None = None, *, workdir: files.PathLike | None = None
     disable_cache_if_unsafe()
     if workdir is None and jax.process_count() > 1:
         raise InputError("on several hosts, check needs a --workdir that they share")
-    config = settle_dtype(config or load_config(default_preset()), jax.devices()[0])
+    config = settle_dtype(fit_to_example(config or load_config(default_preset())), jax.devices()[0])
     attention = choose_attention(config)
     config = config.replace({"model.attention_kernel": attention.kernel})
     checks = [Check("attention", not attention.fused_is_broken, f"{attention.kernel} ({attention.reason})")]

@@ -12,6 +12,7 @@ from typing import Any
 
 from t2t_jax import files
 from t2t_jax.config import Config
+from t2t_jax.config.auto import fit_to_example
 from t2t_jax.errors import InputError
 from t2t_jax.tools.plan.targets import GpuMachine, TpuSlice
 
@@ -42,7 +43,7 @@ def plan(
         program = Path(scratch) / "program.hlo"
         done = subprocess.run(
             [sys.executable, "-m", f"{__name__}.compile", kind, target.name, program],
-            input=config.model_dump_json(),
+            input=fit_to_example(config).model_dump_json(),
             env=os.environ | target.environment(),
             capture_output=True,
             encoding="utf-8",

@@ -1,0 +1,103 @@
+"""The rule by which `train.auto` chooses settings for a corpus. `docs/own-data.md` has the same table."""
+
+import logging
+import math
+from typing import Any, NamedTuple
+
+from t2t_jax.config.schema import Config, own_settings
+
+log = logging.getLogger(__name__)
+
+
+class CorpusProfile(NamedTuple):
+    """What the rule knows of the clean training text. Lengths are in UTF-8 bytes, which suit any script."""
+
+    text_bytes: int  # of both sides
+    long_sentence_bytes: int  # only one pair in a hundred has a longer side
+    alphabet: int  # the number of different characters
+    has_tags: bool
+
+
+class Size(NamedTuple):
+    """A row of the rule."""
+
+    most_megabytes: float
+    vocabulary: int
+    layers: int
+    d_model: int
+    dropout: float
+    objective: str
+    both_directions: float  # the share of the steps
+    batch_tokens: int
+    steps: int
+    learning_rate: float
+
+
+SIZES = (
+    Size(0.4, 1024, 2, 128, 0.2, "simcut", 0.5, 1024, 3000, 0.005),
+    Size(1.5, 2048, 2, 128, 0.2, "simcut", 0.5, 1024, 4000, 0.005),
+    Size(8, 4096, 3, 128, 0.1, "simcut", 0.5, 2048, 6000, 0.005),
+    Size(40, 8192, 4, 256, 0.2, "simcut", 0.5, 4096, 25_000, 0.003),
+    Size(200, 16_384, 6, 512, 0.2, "simcut", 0.5, 8192, 50_000, 0.0015),
+    Size(2000, 32_768, 6, 512, 0.1, "cross_entropy", 0, 25_000, 100_000, 0.001),
+    Size(math.inf, 32_768, 6, 1024, 0.1, "cross_entropy", 0, 25_000, 300_000, 0.0007),
+)
+BYTES_A_TOKEN = 3  # with a small vocabulary; a large one has longer tokens
+VALIDATIONS = 20
+LIKE_WMT14_ENDE = CorpusProfile(text_bytes=1_400_000_000, long_sentence_bytes=500, alphabet=200, has_tags=False)
+
+
+def fit_to_corpus(config: Config, corpus: CorpusProfile) -> Config:
+    """Fills in what `train.auto` leaves open, and turns it off. The user's own settings stay."""
+    return _fill_in(config, _choices(config, corpus)) if config.train.auto else config
+
+
+def fit_to_earlier_run(config: Config, stored: Config) -> Config:
+    """A run goes on with what was chosen when it began, whatever the rule says today."""
+    if not config.train.auto:
+        return config
+    before = stored.flat()
+    return _fill_in(config, {key: before[key] for key in _choices(config, LIKE_WMT14_ENDE)})
+
+
+def fit_to_example(config: Config) -> Config:
+    """For the tools that read no data."""
+    if config.train.auto:
+        log.info("train.auto needs data, so this is for a corpus of WMT's size; `info` shows a work folder's choices")
+    return fit_to_corpus(config, LIKE_WMT14_ENDE)
+
+
+def describe_choices(config: Config, corpus: CorpusProfile) -> str:
+    """What `fit_to_corpus` chooses, in the form that `--set` takes."""
+    own = own_settings(config)
+    chosen = [f"{key}={value}" for key, value in _choices(config, corpus).items() if key not in own]
+    return f"chosen for {corpus.text_bytes / 1e6:,.1f} MB of text (--set overrides any): {' '.join(chosen)}"
+
+
+def _fill_in(config: Config, choices: dict[str, Any]) -> Config:
+    return config.replace(choices | own_settings(config) | {"train.auto": False})
+
+
+def _choices(config: Config, corpus: CorpusProfile) -> dict[str, Any]:
+    """A value that follows from another follows from the user's, if there is one."""
+    size = next(size for size in SIZES if corpus.text_bytes <= size.most_megabytes * 1e6)
+    own = own_settings(config)
+    d_model, steps = own.get("model.d_model", size.d_model), own.get("train.steps", size.steps)
+    row_length = 32 * math.ceil(corpus.long_sentence_bytes / BYTES_A_TOKEN / 32)
+    can_reverse = not corpus.has_tags and config.data.task == "translation" and not config.data.max_target_length
+    return {
+        "vocab.size": size.vocabulary + corpus.alphabet // 128 * 128,  # a large alphabet must not crowd out words
+        "data.max_length": min(max(row_length, 64), 256),
+        "model.num_layers": size.layers,
+        "model.d_model": d_model,
+        "model.d_ff": 4 * d_model,
+        "model.num_heads": math.gcd(d_model, max(4, d_model // 64)),
+        "model.dropout": size.dropout,
+        "train.objective": size.objective,
+        "train.batch_tokens": size.batch_tokens,
+        "train.steps": steps,
+        "train.both_directions_steps": int(steps * size.both_directions) if can_reverse else 0,
+        "train.learning_rate": size.learning_rate,
+        "train.warmup_steps": math.ceil(steps / 30),
+        "train.eval_every": math.ceil(steps / VALIDATIONS),
+    }

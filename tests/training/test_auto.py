@@ -1,0 +1,108 @@
+import logging
+import re
+import signal
+
+import pytest
+
+import t2t_jax
+from t2t_jax import InputError, load_config
+from t2t_jax.config import auto
+from t2t_jax.config.auto import SIZES, CorpusProfile, fit_to_corpus
+from t2t_jax.data.demo import demo_pairs
+from t2t_jax.data.prepared import Prepared
+from t2t_jax.training.signals import Interrupted
+from tests.support import ROOT, assert_same_run, logged, write_corpus
+
+CAPTIONS = CorpusProfile(text_bytes=600_000, long_sentence_bytes=140, alphabet=90, has_tags=False)
+QUICK = ["model.d_model=16", "model.num_layers=1", "train.steps=8", "train.eval_every=4", "train.log_every=1"]
+QUICK += ["decode.beam_size=1", "decode.max_extra_length=0"]
+
+
+def chosen(*overrides, **corpus):
+    return fit_to_corpus(load_config("auto", overrides), CAPTIONS._replace(**corpus))
+
+
+def stored(workdir):
+    return t2t_jax.Config.model_validate(t2t_jax.info(workdir)["config"])
+
+
+def test_the_manual_has_the_rule():
+    page = (ROOT / "docs" / "own-data.md").read_text()
+    rows = [row.replace(",", "").split(" | ") for row in re.findall(r"^\| ((?:[\d,.]+ MB|More) .*) \|$", page, re.M)]
+    for (limit, _, *cells, _), size in zip(rows, SIZES, strict=True):
+        assert float(limit.removesuffix(" MB").replace("More", "inf")) == size.most_megabytes
+        assert [cell.strip("`") for cell in cells] == [str(value) for value in size[1:]]
+
+
+def test_a_larger_corpus_never_gets_a_smaller_model_or_a_shorter_run():
+    configs = [chosen(text_bytes=int(10 ** (power / 4))) for power in range(8, 44)]
+    for key in ("vocab.size", "model.num_layers", "model.d_model", "train.batch_tokens", "train.steps"):
+        values = [config.flat()[key] for config in configs]
+        assert values == sorted(values) and values[0] < values[-1]
+    assert len({config.train.steps for config in configs}) == len(SIZES)
+
+
+def test_the_users_settings_stay_and_others_follow_from_them(tmp_path):
+    (tmp_path / "mine.toml").write_text('extends = "auto"\n[model]\nd_model = 512\ndropout = 0.0\n')
+    config = fit_to_corpus(load_config(tmp_path / "mine.toml", ["train.steps=600"]), CAPTIONS)
+    model, train = config.model, config.train
+    assert (model.d_model, model.dropout, model.d_ff, model.num_heads) == (512, 0, 2048, 8)
+    assert (train.steps, train.both_directions_steps, train.warmup_steps, train.eval_every) == (600, 300, 20, 30)
+
+
+def test_long_sentences_a_large_alphabet_and_tags_are_provided_for():
+    assert [chosen(long_sentence_bytes=size).data.max_length for size in (10, 450, 9000)] == [64, 160, 256]
+    assert chosen(alphabet=3000).vocab.size - chosen().vocab.size == 2944
+    assert chosen(has_tags=True).train.both_directions_steps == 0 < chosen().train.both_directions_steps
+
+
+def test_prepare_measures_the_clean_text_says_what_it_chose_and_does_it_once(tmp_path, caplog):
+    pairs = list(dict.fromkeys(demo_pairs("train")))[:200]
+    corpus = write_corpus(tmp_path, pairs * 3)
+    config = load_config("auto", ["data.holdout=0"]).replace({"data.train": [corpus]})
+    with caplog.at_level(logging.INFO, "t2t_jax"):
+        t2t_jax.prepare(config, tmp_path / "run")
+        t2t_jax.prepare(config, tmp_path / "run")
+    assert caplog.text.count("learning the vocabulary") == 1
+    assert f"train.steps={SIZES[0].steps}" in caplog.text
+    assert Prepared(tmp_path / "run" / "data").profile.text_bytes == len("".join(map("".join, pairs)).encode())
+    assert stored(tmp_path / "run").train.steps == SIZES[0].steps
+
+
+def test_a_small_corpus_in_a_script_of_thousands_of_characters_gets_a_vocabulary(tmp_path):
+    pairs = [(f"line {n}", "".join(chr(0x4E00 + (n * 20 + i) % 3000) for i in range(20))) for n in range(600)]
+    config = load_config("auto").replace({"data.train": [write_corpus(tmp_path, pairs)], "data.max_ratio": None})
+    assert t2t_jax.prepare(config, tmp_path / "run")["train"]["pairs"] > 0
+    assert len(Prepared(tmp_path / "run" / "data").vocabulary) > 3000
+
+
+def test_data_that_another_preset_prepared_is_prepared_again(tmp_path):
+    data = {"data.train": [write_corpus(tmp_path, 100)]}
+    t2t_jax.prepare(load_config("small").replace(data), tmp_path / "run")
+    t2t_jax.prepare(load_config("auto").replace(data), tmp_path / "run")
+    assert stored(tmp_path / "run").data.max_length == 64
+
+
+def test_what_needs_a_known_size_is_refused(tmp_path):
+    with pytest.raises(InputError, match="use the preset finetune"):
+        t2t_jax.prepare(load_config("auto"), tmp_path, init_from=tmp_path / "model")
+    with pytest.raises(InputError, match="a base of one size"):
+        t2t_jax.sweep_table3(load_config("auto"), tmp_path)
+
+
+@pytest.mark.slow
+def test_a_run_resumes_with_its_own_choices_though_the_rule_has_changed(tmp_path, monkeypatch):
+    config = load_config("auto", QUICK).replace({"data.train": [write_corpus(tmp_path, 100)]})
+    assert t2t_jax.train(config, tmp_path / "whole")["model_steps"] == [8]
+
+    def interrupt(metrics, state):
+        if metrics["step"] == 2:
+            signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(Interrupted):
+        t2t_jax.train(config, tmp_path / "resumed", callbacks=[interrupt])
+    assert max(logged(tmp_path / "resumed")) < 8
+    monkeypatch.setattr(auto, "SIZES", SIZES[-1:])
+    t2t_jax.train(config, tmp_path / "resumed")
+    assert_same_run(tmp_path / "resumed", tmp_path / "whole")
+    assert t2t_jax.load(tmp_path / "resumed").config.decode.search == "fast"
