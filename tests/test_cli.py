@@ -46,6 +46,7 @@ def test_translate_reads_sgml_and_refuses_a_table_of_json(cli, trained, translat
     assert cli("translate", trained, "--input", file, "--corpus-format", "text").out.count("\n") == 1
 
 
+@pytest.mark.slow
 def test_the_command_keeps_what_it_compiles(trained, corpus, tmp_path):
     script = (
         "import os, sys; del os.environ['JAX_COMPILATION_CACHE_DIR']; from t2t_jax.cli import main; sys.exit(main())"
@@ -142,6 +143,7 @@ def test_a_mistake_ends_with_one_message_and_status_2(cli, trained, tmp_path, co
     assert printed.out == "" and printed.err.count("\n") == 1 and message in printed.err
 
 
+@pytest.mark.slow
 def test_typed_lines_are_answered_at_once_and_a_closed_pipe_is_quiet(trained, translator):
     with spawn("translate", trained, stdin=subprocess.PIPE) as process:
         for source, expected in zip(SOURCES, translator.translate(SOURCES), strict=True):

@@ -111,6 +111,7 @@ def test_model_and_searches_run_on_a_users_mesh(kind):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transform", [jax.vmap, jax.pmap])
 def test_model_and_searches_run_under_vmap_and_pmap(transform):
     mapped = transform(everything, in_axes=(None, 0, 0))
@@ -124,6 +125,7 @@ def test_model_and_searches_run_under_shard_map():
     assert_close(jax.jit(mapped)(PARAMS, *BATCH), expected())
 
 
+@pytest.mark.slow
 def test_the_model_trains_inside_an_nnx_model():
     class Outer(nnx.Module):
         def __init__(self):
@@ -144,6 +146,7 @@ def run_example(name, capsys):
     return capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_pmap_example_learns_from_the_trainers_batches(capsys):
     assert float(run_example("own_training_loop", capsys).split()[-1]) < 0.1
 
@@ -158,6 +161,7 @@ def test_the_rotary_example_passes_the_check_trains_resumes_reloads_and_translat
     assert "resuming from step 100" in caplog.text
 
 
+@pytest.mark.slow
 def test_the_classifier_example_learns(capsys):
     assert float(run_example("encoder_classifier", capsys).split()[-1]) > 0.95
 
@@ -167,6 +171,7 @@ def test_the_search_example_beats_greedy(capsys):
     assert greedy.endswith("probability 0.20") and beam == "beam 2: a cat, probability 0.40"
 
 
+@pytest.mark.slow
 def test_the_fine_tuning_example_teaches_a_word(trained, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("sys.argv", ["", str(trained), str(tmp_path)])
     assert run_example("fine_tune", capsys) == "before: Das Pferd sieht die Katze.\nafter: Der Gaul sieht die Katze.\n"

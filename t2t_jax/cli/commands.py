@@ -55,6 +55,8 @@ def _connect(args: Namespace) -> bool:
 
     hosts = _given(args, "device", "coordinator", "coordinator_port", "num_processes", "process_id")
     t2t_jax.connect(**hosts, timeout=args.startup_timeout)
+    if jax.process_count() > 1:
+        process.keep_stdout_for_results()
     return jax.process_index() == 0
 
 

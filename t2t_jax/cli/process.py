@@ -149,6 +149,13 @@ def _mallopt(option: int, value: int) -> None:
         ctypes.CDLL(None).mallopt(option, value)
 
 
+def keep_stdout_for_results() -> None:
+    """Sends what native code prints to standard error. Gloo, which links CPU hosts, would write into `--json`."""
+    sys.stdout.flush()
+    sys.stdout = os.fdopen(os.dup(1), "w", encoding="utf-8", errors="backslashreplace")
+    os.dup2(2, 1)
+
+
 def _has_joined_hosts() -> bool:
     is_initialized = getattr(sys.modules.get("jax.distributed"), "is_initialized", None)  # JAX may not be loaded
     return is_initialized is not None and is_initialized()

@@ -10,13 +10,16 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 
 from t2t_jax import files, parallel
 from t2t_jax.config import TrainConfig
 from t2t_jax.errors import InputError
 from t2t_jax.model.transformer import Params
 from t2t_jax.storage.retention import steps_to_keep
+from t2t_jax.storage.root_logger import root_logger_left_alone
+
+with root_logger_left_alone():
+    import orbax.checkpoint as ocp
 
 log = logging.getLogger(__name__)
 
@@ -155,27 +158,14 @@ def _orbax_path(folder: Path) -> Iterator[str]:
     """
     path = folder if files.is_remote(folder) else folder.resolve()
     if files.is_remote(folder) or not re.search(r"[\[\]*?\\]", str(path)):
-        with _root_logger_left_alone():
+        with root_logger_left_alone():
             yield str(path)
         return
     path.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="t2t-jax-") as links, _root_logger_left_alone():
+    with tempfile.TemporaryDirectory(prefix="t2t-jax-") as links, root_logger_left_alone():
         link = Path(links) / folder.name
         link.symlink_to(path)
         yield str(link)
-
-
-@contextlib.contextmanager
-def _root_logger_left_alone() -> Iterator[None]:
-    """Orbax configures a root logger that has no handler, after which the user's own `basicConfig` does nothing."""
-    stand_in = None if logging.root.handlers else logging.lastResort
-    if stand_in:
-        logging.root.addHandler(stand_in)
-    try:
-        yield
-    finally:
-        if stand_in:
-            logging.root.removeHandler(stand_in)
 
 
 @contextlib.contextmanager

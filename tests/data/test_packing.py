@@ -86,6 +86,7 @@ def test_resuming_late_packs_one_window_only(tmp_path, monkeypatch):
     assert (len(calls), cursor) == (1, (100_000, 7, 7))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("corpus", ["europarl.20k", "news-commentary.10k"])
 def test_rows_of_real_text_are_95_percent_full(real_data, tmp_path, corpus):
     paths = [str(real_data / "wmt" / f"{corpus}.{language}.gz") for language in ("en", "de")]

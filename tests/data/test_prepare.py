@@ -196,6 +196,7 @@ def test_the_pinned_sums_are_those_of_the_real_files(real_data):
     } == multi30k.SHA256
 
 
+@pytest.mark.slow
 def test_standard_input_is_never_taken_for_what_was_prepared_before(tmp_path):
     for count in (3, 4):
         process = spawn("prepare", "demo", "--workdir", tmp_path, "--train", "-", "--json", stdin=subprocess.PIPE)

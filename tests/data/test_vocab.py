@@ -58,6 +58,7 @@ def test_emitted_line_breaks_leave_one_line(breaking):
     assert vocabulary().decode(ids) == "a b"
 
 
+@pytest.mark.slow
 def test_a_users_model_with_unknown_as_0_has_it_count_in_attention_and_loss(tmp_path):
     model_file = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(

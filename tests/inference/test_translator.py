@@ -2,6 +2,7 @@ import json
 import shutil
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -81,6 +82,7 @@ def test_scoring_the_nbest_ids_gives_the_searchs_own_log_probabilities(translato
     assert scores == pytest.approx([h.log_prob for nbest in found for h in nbest], abs=1e-3)
 
 
+@pytest.mark.slow
 def test_lengths_1_to_100_take_at_most_three_compilations_and_none_on_a_second_pass(untrained):
     lines, count = ["the " * n for n in range(1, 101)], programs.compiled_search._cache_size
     before, first = count(), untrained.translate(lines, beam_size=1)
@@ -99,6 +101,7 @@ def plain_search(translator, line, **options):
     return found.ids[0, 0, : found.lengths[0, 0]].tolist(), float(found.scores[0, 0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -122,7 +125,7 @@ def test_a_step_on_the_live_hypotheses_gives_the_logits_of_a_whole_step(settings
         bound, rows, positions = model.bind({"params": params}), LiveRows.of(is_live, 5), np.array([1, 1, 0])
         _, cache = bound.step(bound.start(source, 3, 3), previous, 0)
         cache = cache._replace(ancestors=cache.ancestors & (positions > 0)[:, None, None])
-        lean, lean_cache = step_live(bound, cache, previous, positions, rows)
+        lean, lean_cache = step_live(bound, cache, jnp.asarray(previous), jnp.asarray(positions), rows)
         whole, cache = bound.step(cache, previous, positions)
         next_logits = [bound.step(each, previous, positions + 1)[0][is_live] for each in (lean_cache, cache)]
         return (lean[:4], next_logits[0]), (whole[is_live], next_logits[1])

@@ -31,6 +31,7 @@ def values_and_gradients(function, *arguments):
     return values, backward((jnp.linspace(0, 1, 12), jnp.linspace(0.5, 0, 12)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [0.25, 32])
 def test_in_float32_it_equals_the_plain_loss_however_large_the_logits(scale):
     found, wanted = (values_and_gradients(function, *inputs(scale)) for function in (lean("float32"), plain))
@@ -45,6 +46,7 @@ def test_in_bfloat16_it_equals_the_plain_loss_but_for_rounding_and_sums_in_float
         assert np.linalg.norm(one - other) < 0.01 * np.linalg.norm(other)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("gap", "nll"), [(-200, 0), (96, 96), (400, 100)])
 def test_in_bfloat16_a_loss_is_exact_up_to_100_nats_and_finite_beyond(gap, nll):
     def loss(table):

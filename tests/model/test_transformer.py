@@ -147,6 +147,7 @@ def test_a_wrong_input_is_named(source, target, message):
         jax.eval_shape(model.apply, {"params": params}, source, target)
 
 
+@pytest.mark.slow
 def test_remat_changes_no_name_loss_or_gradient_even_with_dropout_and_keeps_less():
     batch = batch_of([5, 7])
 

@@ -29,6 +29,7 @@ def wsj(tmp_path):
     return tmp_path / "wsj"
 
 
+@pytest.mark.slow
 def test_parsing_wsj_learns_the_standard_split_and_parses_any_sentence(cli, wsj, tmp_path):
     learns = [
         f"--set=train.{x}" for x in ("steps=300", "warmup_steps=50", "learning_rate=0.02", "checkpoint_every=299")
@@ -58,6 +59,7 @@ def test_parsing_wsj_learns_the_standard_split_and_parses_any_sentence(cli, wsj,
     ]
 
 
+@pytest.mark.slow
 def test_parsing_semi_adds_a_second_corpus(cli, wsj, tmp_path):
     (tmp_path / "auto.mrg").write_text(trees(40))
     args = "train", "parsing_semi", "--workdir", tmp_path / "run", "--data-dir", wsj, *SHRUNKEN
@@ -67,6 +69,7 @@ def test_parsing_semi_adds_a_second_corpus(cli, wsj, tmp_path):
     assert t2t_jax.load(tmp_path / "run").parse(["a b"])[0].words() == ["a", "b"]
 
 
+@pytest.mark.slow
 def test_parsing_small_reads_whole_words_and_is_no_translator(cli, tmp_path):
     (tmp_path / "trees").write_text(trees(40))
     shrunken = *SHRUNKEN, "--set=train.average_last=1"

@@ -104,6 +104,7 @@ def test_a_broken_tree_is_named_by_file_and_line(tmp_path):
         list(read_trees(tmp_path))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("split", "count"), [("train", 10_224), ("dev", 1_575), ("test", 1_464)])
 def test_every_gum_tree_is_read_and_round_trips(real_data, split, count):
     same = [

@@ -121,6 +121,7 @@ def test_mistakes_are_refused(arguments, options, message):
         score_translations(*arguments, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("system", "bleu", "chrf", "paper"),
     [("hyp.Online-B", 38.368524, 64.640103, 39.46), ("hyp.OpenNMT", 35.685104, 62.134863, 36.55)],

@@ -107,4 +107,4 @@ def test_the_command_reads_files_as_bleu_does(cli, tmp_path):
     assert "new has 1" in cli("compare", *files, *flags, status=2).err
     for file in files:
         file.write_text("")
-    assert "nothing to score" in cli("compare", *files, status=2).err
+    assert "ref is empty" in cli("compare", *files, status=2).err

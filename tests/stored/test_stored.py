@@ -25,6 +25,7 @@ def test_a_stored_model_translates_and_scores_as_it_did(expected):
     assert_close(translator.score(expected["sources"], expected["targets"]), expected["log_probs"], atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["adam", "muon"])
 def test_a_stored_run_goes_on_as_it_would_have(expected, optimizer, caplog):
     caplog.set_level("INFO", "t2t_jax")

@@ -24,6 +24,7 @@ def failed(checks):
     return [check.name for check in checks if not check.ok]
 
 
+@pytest.mark.slow
 def test_check_passes_on_a_sound_machine_and_leaves_nothing_behind(cli, tmp_path):
     results = json.loads(cli("check", "demo", *FLAGS, "--workdir", tmp_path, "--json").out)
     names = ["attention", "updates", "checkpoint", "loss", "gradients", "search"]

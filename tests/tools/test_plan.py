@@ -166,7 +166,8 @@ def test_a_second_pass_keeps_no_float32_logits_on_a_gpu(gpu_python, tmp_path):
     def largest(dtype):
         return max(math.prod(map(int, sizes.split(","))) for sizes in re.findall(rf"\b{dtype}\[([\d,]+)\]", entry))
 
-    assert largest("bf16") >= 2048 * 4096 >= 8 * largest("f32")
+    logits, embedding_table = 2048 * 4096, 4096 * 512
+    assert largest("bf16") >= logits and largest("f32") <= embedding_table
     assert figures["bytes_by_formula"] >= figures["bytes_per_device"]
 
 

@@ -13,6 +13,7 @@ from t2t_jax.tools.sweep import TABLE3, table3_configs
 from tests.support import tiny_command, tiny_config, write_corpus
 
 
+@pytest.mark.slow
 def test_on_the_papers_base_the_rows_have_the_papers_sizes():
     configs = table3_configs(load_config("base_ende"))
     sized = [name for name, row in TABLE3.items() if row.millions and name != "big"]

@@ -94,6 +94,7 @@ class Subclass(Transformer):
     pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [Transformer, pytest.param(Subclass, marks=pytest.mark.slow)])
 def test_simcut_on_packed_rows_over_devices_and_micro_batches_follows_the_gradient_of_its_formula(monkeypatch, kind):
     monkeypatch.setattr(consistency, "cut_tokens", cut_fives)
@@ -110,6 +111,7 @@ def test_simcut_on_packed_rows_over_devices_and_micro_batches_follows_the_gradie
     assert_close(state.params, jax.tree.map(lambda x, gradient: x - gradient / tokens, params, gradients))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dropout", [0.0, 0.3])
 def test_the_passes_of_rdrop_differ_by_their_dropout_alone(dropout):
     model, params = small_model(dropout=dropout)

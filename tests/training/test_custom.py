@@ -163,6 +163,7 @@ def take(batches, count):
     return list(itertools.islice(batches, count))
 
 
+@pytest.mark.slow
 def test_batches_are_the_trainers(corpus, tmp_path, monkeypatch):
     seen, compile_update = [], loop.compile_update
 

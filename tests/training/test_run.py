@@ -75,6 +75,7 @@ def test_a_nan_at_step_3_is_skipped_and_counted(corpus, tmp_path, monkeypatch):
     assert all(np.isfinite(x).all() for x in weights(tmp_path).values())
 
 
+@pytest.mark.slow
 def test_many_nans_in_a_row_stop_the_run_which_keeps_and_names_the_checkpoint_before_them(
     corpus, tmp_path, monkeypatch
 ):
@@ -143,6 +144,7 @@ def test_init_from_brings_the_search_settings_that_the_config_leaves_out(corpus,
     assert (stored.decode.alpha, stored.decode.length_penalty, stored.data.langs) == (0.6, "power", "en-de")
 
 
+@pytest.mark.slow
 def test_init_from_starts_at_step_0_with_the_models_weights_and_vocabulary(corpus, trained, tmp_path):
     config = t2t_jax.load_config("small", ["train.steps=1", "train.learning_rate=1e-6", "train.batch_tokens=512"])
     t2t_jax.train(config.replace({"data.train": [corpus], "data.holdout": 0}), tmp_path, init_from=trained)
@@ -201,6 +203,7 @@ def test_the_log_shows_mfu_memory_and_where_time_goes_and_its_speed_leaves_out_c
     assert [line[f"{kind}_share"] for kind in ("input", "compile", "validation", "save")] == [0, 0.7, 0, 0.1]
 
 
+@pytest.mark.slow
 def test_a_profile_holds_the_steps_asked_for_and_changes_nothing(corpus, finished, tmp_path, cli):
     assert "1 ≤ FIRST ≤ LAST ≤ 10" in cli(*tiny_command(corpus, tmp_path), "--profile", "9:11", status=2).err
     cli(*tiny_command(corpus, tmp_path), "--profile", "5:7")

@@ -83,6 +83,7 @@ def test_the_step_under_pmap_equals_the_jit_step():
     assert_close(jax.tree.map(lambda x: np.asarray(x)[3], outputs), expected())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("check_vma", [True, False])
 def test_the_step_under_shard_map_equals_the_jit_step(check_vma):
     specs = {"in_specs": (parallel.REPLICATED, parallel.ROWS, parallel.REPLICATED), "out_specs": parallel.REPLICATED}
@@ -91,6 +92,7 @@ def test_the_step_under_shard_map_equals_the_jit_step(check_vma):
     assert_close(jax.jit(mapped)(STATE, BATCH, KEY), expected())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_the_step_with_dropout_on_a_users_mesh_equals_the_step_without_one(kind):
     model, params = small_model(dropout=0.2, positions="learned", max_positions=10)
@@ -100,6 +102,7 @@ def test_the_step_with_dropout_on_a_users_mesh_equals_the_step_without_one(kind)
         assert_close(own(state, jax.device_put(BATCH, NamedSharding(mesh, PartitionSpec("rows"))), KEY), plain)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["adam", "muon"])
 def test_four_devices_with_sharded_state_equal_one(optimizer):
     def run(devices, shard):
