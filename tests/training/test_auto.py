@@ -71,7 +71,7 @@ def test_prepare_measures_the_clean_text_says_what_it_chose_and_does_it_once(tmp
 
 def test_a_small_corpus_in_a_script_of_thousands_of_characters_gets_a_vocabulary(tmp_path):
     pairs = [(f"line {n}", "".join(chr(0x4E00 + (n * 20 + i) % 3000) for i in range(20))) for n in range(600)]
-    config = load_config("auto").replace({"data.train": [write_corpus(tmp_path, pairs)], "data.max_ratio": None})
+    config = load_config("auto").replace({"data.train": [write_corpus(tmp_path, pairs)], "data.holdout": 0})
     assert t2t_jax.prepare(config, tmp_path / "run")["train"]["pairs"] > 0
     assert len(Prepared(tmp_path / "run" / "data").vocabulary) > 3000
 
