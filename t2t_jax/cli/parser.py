@@ -52,7 +52,7 @@ def make_parser() -> Parser:
     parser = command(
         "train",
         "prepare, train or resume, average, and score the test set",
-        "small --workdir runs/mine --train train.en train.de --langs en-de",
+        "auto --workdir runs/mine --train train.en train.de --langs en-de",
         (add_config, add_data, add_hosts, add_json, add_init_from),
     )
     parser.add_argument(
@@ -62,7 +62,7 @@ def make_parser() -> Parser:
     command(
         "prepare",
         "run the data step alone, and describe the data",
-        "small --workdir runs/mine --train pairs.tsv --langs en-de",
+        "auto --workdir runs/mine --train pairs.tsv --langs en-de",
         (add_config, add_data, add_json, add_init_from),
     )
 

@@ -34,15 +34,16 @@ class Size(NamedTuple):
 
 
 SIZES = (
-    Size(0.4, 1024, 2, 128, 0.2, "simcut", 0.5, 1024, 3000, 0.005),
-    Size(1.5, 2048, 2, 128, 0.2, "simcut", 0.5, 1024, 4000, 0.005),
-    Size(8, 4096, 3, 128, 0.1, "simcut", 0.5, 2048, 6000, 0.005),
-    Size(40, 8192, 4, 256, 0.2, "simcut", 0.5, 4096, 25_000, 0.003),
-    Size(200, 16_384, 6, 512, 0.2, "simcut", 0.5, 8192, 50_000, 0.0015),
+    Size(0.4, 1024, 2, 128, 0.1, "simcut", 0.3, 1024, 3000, 0.005),
+    Size(1.5, 2048, 2, 128, 0.1, "simcut", 0.3, 1024, 4000, 0.005),
+    Size(8, 4096, 3, 128, 0.1, "simcut", 0.3, 2048, 6000, 0.005),
+    Size(40, 8192, 4, 256, 0.2, "simcut", 0.3, 4096, 25_000, 0.003),
+    Size(200, 16_384, 6, 512, 0.2, "simcut", 0.3, 8192, 50_000, 0.0015),
     Size(2000, 32_768, 6, 512, 0.1, "cross_entropy", 0, 25_000, 100_000, 0.001),
     Size(math.inf, 32_768, 6, 1024, 0.1, "cross_entropy", 0, 25_000, 300_000, 0.0007),
 )
 BYTES_A_TOKEN = 3  # with a small vocabulary; a large one has longer tokens
+CONSISTENCY_WEIGHT = 1.0  # with SimCut's published 3, runs as short as these underfit
 VALIDATIONS = 20
 LIKE_WMT14_ENDE = CorpusProfile(text_bytes=1_400_000_000, long_sentence_bytes=500, alphabet=200, has_tags=False)
 
@@ -94,6 +95,7 @@ def _choices(config: Config, corpus: CorpusProfile) -> dict[str, Any]:
         "model.num_heads": math.gcd(d_model, max(4, d_model // 64)),
         "model.dropout": size.dropout,
         "train.objective": size.objective,
+        "train.consistency_weight": CONSISTENCY_WEIGHT,
         "train.batch_tokens": size.batch_tokens,
         "train.steps": steps,
         "train.both_directions_steps": int(steps * size.both_directions) if can_reverse else 0,

@@ -47,7 +47,7 @@ def test_the_users_settings_stay_and_others_follow_from_them(tmp_path):
     config = fit_to_corpus(load_config(tmp_path / "mine.toml", ["train.steps=600"]), CAPTIONS)
     model, train = config.model, config.train
     assert (model.d_model, model.dropout, model.d_ff, model.num_heads) == (512, 0, 2048, 8)
-    assert (train.steps, train.both_directions_steps, train.warmup_steps, train.eval_every) == (600, 300, 20, 30)
+    assert (train.steps, train.both_directions_steps, train.warmup_steps, train.eval_every) == (600, 180, 20, 30)
 
 
 def test_long_sentences_a_large_alphabet_and_tags_are_provided_for():
