@@ -1,6 +1,7 @@
 """What the command sets for its whole process, and how it ends."""
 
 import os
+import platform
 
 import pytest
 
@@ -56,6 +57,20 @@ def test_freed_memory_is_kept_only_after_the_data_step(cli, tmp_path, monkeypatc
     corpus = write_corpus(tmp_path, 20)
     cli(*start, "--workdir", tmp_path / "run", "--train", *corpus, "--set=vocab.size=400", status=130)
     assert seen[0] == {process.M_ARENA_MAX} and seen[-1] == KEPT_HEAP
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="arenas are glibc's")
+def test_no_thread_gets_an_arena_of_its_own_before_training():
+    program = """
+import ctypes, threading
+from t2t_jax.cli import process
+process.configure(needs_accelerator=True, prepares_data=True)
+thread = threading.Thread(target=bytes, args=[10_000])
+thread.start()
+thread.join()
+ctypes.CDLL(None).malloc_stats()
+"""
+    assert "".join(finish(spawn(program=("-c", program)))).count("Arena ") == 1
 
 
 @pytest.mark.slow

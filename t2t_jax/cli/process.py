@@ -55,13 +55,13 @@ def configure(needs_accelerator: bool, prepares_data: bool = False) -> None:
     _set_compile_cache(warn=needs_accelerator)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
-    if threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, _terminate)
-        _watch_for_unhandled_sigterm()
     if not prepares_data and _runs_on_cpu():
         keep_heap(one_arena=False)
     elif needs_accelerator and _runs_on_cpu():
-        _use_one_arena()  # too late once JAX has started its threads, and it holds no memory back
+        _use_one_arena()  # too late once any thread has started, and it holds no memory back
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, _terminate)
+        _watch_for_unhandled_sigterm()
 
 
 def _set_compile_cache(warn: bool) -> None:
