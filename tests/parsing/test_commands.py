@@ -15,26 +15,27 @@ SHRUNKEN = [
 ]
 
 
-def trees(count):
+def trees(count, first=0):
     template = "( (S\n (NP-SBJ-1 (DT the) (NN {}))\n (VP (VBD {}) {})\n (. .)) )\n"
     objects = ["(NP (-NONE- *-1))", *(f"(NP (DT the) (NN {noun}))" for noun in NOUNS)]
-    return "".join(template.format(NOUNS[i % 4], VERBS[i % 3], objects[i % 5]) for i in range(count))
+    return "".join(template.format(NOUNS[i % 4], VERBS[i % 3], objects[i % 5]) for i in range(first, first + count))
 
 
 @pytest.fixture
 def wsj(tmp_path):
+    """The training sections hold all 60 sentences of the grammar. From fewer, what a model learns is luck."""
+    held_out = {22: trees(5), 23: trees(7)}
     for section in range(25):
         (folder := tmp_path / "wsj" / f"{section:02}").mkdir(parents=True)
-        (folder / f"wsj_{section:02}01.mrg").write_text(trees({22: 5, 23: 7}.get(section, 3)))
+        (folder / f"wsj_{section:02}01.mrg").write_text(held_out.get(section, trees(3, first=3 * section)))
     return tmp_path / "wsj"
 
 
 @pytest.mark.slow
 def test_parsing_wsj_learns_the_standard_split_and_parses_any_sentence(cli, wsj, tmp_path):
-    learns = [
-        f"--set=train.{x}" for x in ("steps=300", "warmup_steps=50", "learning_rate=0.02", "checkpoint_every=299")
-    ]
-    learns += ["--set=train.log_every=100", "--set=model.dropout=0", "--set=model.attention_dropout=0"]
+    recipe = "steps=300", "warmup_steps=50", "schedule=linear", "learning_rate=0.02", "checkpoint_every=299"
+    learns = [f"--set=train.{x}" for x in (*recipe, "log_every=100")]
+    learns += ["--set=model.dropout=0", "--set=model.attention_dropout=0"]
     out = cli(
         "train", "parsing_wsj", "--workdir", tmp_path / "run", "--data-dir", wsj, *SHRUNKEN, *learns, "--json"
     ).out

@@ -93,7 +93,9 @@ def test_what_needs_a_known_size_is_refused(tmp_path):
 @pytest.mark.slow
 def test_a_run_resumes_with_its_own_choices_though_the_rule_has_changed(tmp_path, monkeypatch):
     config = load_config("auto", QUICK).replace({"data.train": [write_corpus(tmp_path, 100)]})
-    assert t2t_jax.train(config, tmp_path / "whole")["model_steps"] == [8]
+    results = t2t_jax.train(config, tmp_path / "whole")
+    chrf = logged(tmp_path / "whole", "valid_chrf")
+    assert list(chrf) == [4, 8] and results["model_steps"] == [max(chrf, key=chrf.get)]
 
     def interrupt(metrics, state):
         if metrics["step"] == 2:
