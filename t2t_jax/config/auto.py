@@ -36,7 +36,8 @@ class Size(NamedTuple):
 SIZES = (
     Size(0.4, 1024, 2, 128, 0.1, "simcut", 0.3, 1024, 3000, 0.005),
     Size(1.5, 2048, 2, 128, 0.1, "simcut", 0.3, 1024, 4000, 0.005),
-    Size(8, 4096, 3, 128, 0.1, "simcut", 0.3, 2048, 6000, 0.005),
+    Size(4, 4096, 3, 128, 0.1, "simcut", 0.3, 2048, 5000, 0.005),
+    Size(8, 4096, 3, 192, 0.15, "cross_entropy", 0, 2048, 6000, 0.004),  # too few epochs for a second pass to pay
     Size(40, 8192, 4, 256, 0.2, "simcut", 0.3, 4096, 25_000, 0.003),
     Size(200, 16_384, 6, 512, 0.2, "simcut", 0.3, 8192, 50_000, 0.0015),
     Size(2000, 32_768, 6, 512, 0.1, "cross_entropy", 0, 25_000, 100_000, 0.001),
@@ -84,12 +85,14 @@ def _choices(config: Config, corpus: CorpusProfile) -> dict[str, Any]:
     size = next(size for size in SIZES if corpus.text_bytes <= size.most_megabytes * 1e6)
     own = own_settings(config)
     d_model, steps = own.get("model.d_model", size.d_model), own.get("train.steps", size.steps)
+    layers = own.get("model.num_layers", size.layers)
     row_length = 32 * math.ceil(corpus.long_sentence_bytes / BYTES_A_TOKEN / 32)
     can_reverse = not corpus.has_tags and config.data.task == "translation" and not config.data.max_target_length
     return {
         "vocab.size": size.vocabulary + corpus.alphabet // 128 * 128,  # a large alphabet must not crowd out words
         "data.max_length": min(max(row_length, 64), 256),
-        "model.num_layers": size.layers,
+        "model.num_layers": layers,
+        "model.pre_norm": layers >= 3,  # at these rates, three post-norm layers learn long sentences slowly
         "model.d_model": d_model,
         "model.d_ff": 4 * d_model,
         "model.num_heads": math.gcd(d_model, max(4, d_model // 64)),

@@ -50,6 +50,12 @@ def test_the_users_settings_stay_and_others_follow_from_them(tmp_path):
     assert (train.steps, train.both_directions_steps, train.warmup_steps, train.eval_every) == (600, 180, 20, 30)
 
 
+def test_three_layers_or_more_are_pre_norm_unless_the_user_says_otherwise():
+    assert not chosen().model.pre_norm
+    assert chosen(text_bytes=6_000_000).model.pre_norm and chosen("model.num_layers=3").model.pre_norm
+    assert not chosen("model.pre_norm=false", text_bytes=6_000_000).model.pre_norm
+
+
 def test_long_sentences_a_large_alphabet_and_tags_are_provided_for():
     assert [chosen(long_sentence_bytes=size).data.max_length for size in (10, 450, 9000)] == [64, 160, 256]
     assert chosen(alphabet=3000).vocab.size - chosen().vocab.size == 2944
