@@ -7,13 +7,15 @@ import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import sacrebleu
 import sentencepiece
 
 import t2t_jax as product
+from t2t_jax.base.lines import read_lines
 from t2t_jax.data.prepared import Prepared
 from t2t_jax.data.vocab import MarianVocabulary
 from t2t_jax.devices import parallel
@@ -37,37 +39,62 @@ def _base() -> product.Translator:
     return product.Translator(config, MarianVocabulary(spm, spm, json.dumps(pieces).encode()), params)
 
 
-def _trained(model: str) -> product.Translator:
-    loaded = product.load(model)
+def _in_float32(loaded: product.Translator) -> product.Translator:
     return product.Translator(loaded.config.replace({"model.dtype": "float32"}), loaded.vocabulary, loaded.params)
 
 
-def _text_round(model: str, translate: Translate) -> Round:
+class Text(NamedTuple):
+    """A model, and the test set that it translates in a race."""
+
+    translator: product.Translator
+    sources: list[str]
+    references: list[str]
+
+
+def _text(work: str, args: argparse.Namespace) -> Text:
+    if work == "decode_text":
+        sources, _, references, *_ = map(list, zip(*Prepared(Path(args.model) / "data").examples("test"), strict=True))
+        return Text(_in_float32(product.load(args.model)), sources, references)
+    test_set = "wmt14/full", args.langs
+    files = args.newstest or [sacrebleu.get_source_file(*test_set), *sacrebleu.get_reference_files(*test_set)]
+    sources, references = (list(read_lines(Path(file)))[:: args.every] for file in files)
+    return Text(_in_float32(product.import_model(args.t5, langs=args.langs)), sources, references)
+
+
+def _text_race(
+    contestant: Callable[[product.Translator, int], Translate], work: str, args: argparse.Namespace
+) -> Round:
     """Tokens are the references', so that every contestant is credited with the same work."""
-    data = Prepared(Path(model) / "data")
-    sources, _, references, *_ = map(list, zip(*data.examples("test"), strict=True))
-    bleu = functools.cache(
-        lambda outputs: product.score_translations(outputs, references)["bleu"]
-    )  # in the first round
-    return lambda: {"tokens": data.report["test"]["target"]["tokens"], "bleu": bleu(tuple(translate(sources)))}
+    translator, sources, references = _text(work, args)
+    translate, tokens = contestant(translator, 4), sum(map(len, translator.vocabulary.encode(references, "target")))
+    bleu = functools.cache(lambda outputs: product.score_translations(outputs, references)["bleu"])
+    return lambda: {"tokens": tokens, "bleu": bleu(tuple(translate(sources)))}
 
 
-def _ctranslate2(translator: product.Translator, many_batches: bool = False) -> tuple[Any, str]:
+def _ctranslate2(translator: product.Translator, many_batches: bool, precision: str = "float32") -> tuple[Any, str]:
     """With many batches it is fastest when each core takes one, and otherwise when all share the one."""
     import ctranslate2 as peer
 
     translator.export(folder := tempfile.mkdtemp(), "ctranslate2")
     inter, intra = (os.cpu_count(), 1) if many_batches else (1, os.cpu_count())
-    return peer.Translator(folder, "auto", compute_type="float32", inter_threads=inter, intra_threads=intra), folder
+    return peer.Translator(folder, "auto", compute_type=precision, inter_threads=inter, intra_threads=intra), folder
 
 
-def ctranslate2_text(translator: product.Translator, beam_size: int) -> Translate:
-    peer, folder = _ctranslate2(translator, many_batches=True)
+def _prefixed(translator: product.Translator, lines: list[str]) -> list[str]:
+    """No peer adds T5's prefix itself."""
+    return [f"{translator.vocabulary.source_prefix or ''} {line}".lstrip() for line in lines]
+
+
+def ctranslate2_text(translator: product.Translator, beam_size: int, precision: str = "float32") -> Translate:
+    peer, folder = _ctranslate2(translator, many_batches=True, precision=precision)
     spm = sentencepiece.SentencePieceProcessor(f"{folder}/source.spm")
     options = {"beam_size": beam_size, "max_batch_size": 64, "length_penalty": translator.config.decode.alpha}
-    return lambda lines: spm.decode(
-        [r.hypotheses[0] for r in peer.translate_batch(spm.encode(lines, out_type=str), **options)]
-    )
+
+    def translate(lines: list[str]) -> list[str]:
+        results = peer.translate_batch(spm.encode(_prefixed(translator, lines), out_type=str), **options)
+        return spm.decode([[piece for piece in result.hypotheses[0] if piece != "<unk>"] for result in results])
+
+    return translate
 
 
 def transformers_text(translator: product.Translator, beam_size: int) -> Translate:
@@ -80,6 +107,7 @@ def transformers_text(translator: product.Translator, beam_size: int) -> Transla
     options = {"num_beams": beam_size} | ({"length_penalty": translator.config.decode.alpha} if beam_size > 1 else {})
 
     def translate(lines: list[str]) -> list[str]:
+        lines = _prefixed(translator, lines)
         order, outputs = sorted(range(len(lines)), key=lambda i: len(lines[i])), []
         for start in range(0, len(order), 32):
             inputs = tokenizer([lines[i] for i in order[start : start + 32]], padding=True, return_tensors="pt")
@@ -90,17 +118,18 @@ def transformers_text(translator: product.Translator, beam_size: int) -> Transla
     return translate
 
 
-def _our_text_round(model: str, search: str) -> Round:
-    return _text_round(model, functools.partial(_trained(model).translate, beam_size=4, search=search, split="long"))
+def our_text(translator: product.Translator, beam_size: int, search: str = "fast") -> Translate:
+    return functools.partial(translator.translate, beam_size=beam_size, search=search, split="long")
 
 
-def t2t_jax_exact(work: str, args: argparse.Namespace) -> Round:
-    return _our_text_round(args.model, "exact")
+t2t_jax_exact = functools.partial(_text_race, functools.partial(our_text, search="exact"))
+ctranslate2_int8 = functools.partial(_text_race, functools.partial(ctranslate2_text, precision="int8"))
+transformers = functools.partial(_text_race, transformers_text)
 
 
 def t2t_jax(work: str, args: argparse.Namespace) -> Round:
-    if work == "decode_text":
-        return _our_text_round(args.model, "fast")
+    if work != "decode_fixed":
+        return _text_race(our_text, work, args)
     base = _base()
     network = Network(base.model, base.params, parallel.make_mesh(jax.local_devices()))
     search = Search(base.config.decode, eos_id=0, banned_ids=(0,))
@@ -109,22 +138,18 @@ def t2t_jax(work: str, args: argparse.Namespace) -> Round:
 
 
 def ctranslate2(work: str, args: argparse.Namespace) -> Round:
-    if work == "decode_text":
-        return _text_round(args.model, ctranslate2_text(_trained(args.model), 4))
-    peer, sources = _ctranslate2(_base())[0], [list(map(str, ids)) for ids in FIXED]
+    if work != "decode_fixed":
+        return _text_race(ctranslate2_text, work, args)
+    peer, sources = _ctranslate2(_base(), many_batches=False)[0], [list(map(str, ids)) for ids in FIXED]
     options = {"beam_size": 4, "min_decoding_length": 32, "max_decoding_length": 32}
     return lambda: {"tokens": sum(len(r.hypotheses[0]) for r in peer.translate_batch(sources, **options))}
-
-
-def transformers(work: str, args: argparse.Namespace) -> Round:
-    return _text_round(args.model, transformers_text(_trained(args.model), 4))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a work folder with a test set")
     model = parser.parse_args().model
-    ours, examples = _trained(model), Prepared(Path(model) / "data").examples("test")
+    ours, examples = _in_float32(product.load(model)), Prepared(Path(model) / "data").examples("test")
     sources = [example.source for example in examples]
     expected = np.array(ours.translate(sources, beam_size=1, split="long"))
     for name, peer in (("CTranslate2", ctranslate2_text), ("transformers", transformers_text)):

@@ -5,6 +5,7 @@ import importlib
 import json
 import os
 import platform
+import re
 import resource
 import statistics
 import subprocess
@@ -22,7 +23,8 @@ RACES = {
     "train_tiny": ("training", ("t2t_jax", "pytorch")),
     "train_base": ("training", ("t2t_jax", "pytorch")),
     "decode_fixed": ("decoding", ("t2t_jax", "ctranslate2")),
-    "decode_text": ("decoding", ("t2t_jax", "t2t_jax_exact", "ctranslate2", "transformers")),
+    "decode_text": ("decoding", ("t2t_jax", "t2t_jax_exact", "ctranslate2", "ctranslate2_int8", "transformers")),
+    "decode_t5": ("decoding", ("t2t_jax", "ctranslate2", "ctranslate2_int8", "transformers")),
     "gpu_base": ("training", ("t2t_jax", "t2t_jax_plain", "t2t_jax_cudnn", "pytorch_compiled")),
     "gpu_big": ("training", ("t2t_jax", "t2t_jax_plain", "t2t_jax_cudnn", "pytorch_compiled")),
 }
@@ -45,7 +47,7 @@ def race(work: str, args: argparse.Namespace) -> dict[str, dict[str, Any]]:
     environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "JAX_ENABLE_COMPILATION_CACHE": "false"}
     command = [sys.executable, "-m", "benchmarks.speed", *sys.argv[1:], "--serve", work]
     workers: dict[str, subprocess.Popen[str]] = {}
-    rounds: dict[str, list[dict[str, Any]]] = {name: [] for name in RACES[work][1]}
+    rounds: dict[str, list[dict[str, Any]]] = {name: [] for name in RACES[work][1] if name not in args.without}
     for _ in range(1 + args.rounds):
         for name in list(rounds):
             if name not in workers:
@@ -67,6 +69,12 @@ def summarize(first: dict[str, Any], *warm: dict[str, Any]) -> dict[str, Any]:
     seconds = statistics.median(result["seconds"] for result in warm)
     figures = {"tokens_per_second": statistics.median(speeds), "slowest": min(speeds), "fastest": max(speeds)}
     return warm[-1] | figures | {"seconds": seconds, "compile_seconds": max(0, first["seconds"] - seconds)}
+
+
+def processor() -> str:
+    info = Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return name[1] if name else platform.machine()
 
 
 def matmul_rate() -> tuple[str, float]:
@@ -114,9 +122,14 @@ def main() -> None:
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--gpu", action="store_true", help="only base and big training in bfloat16, on one GPU")
     parser.add_argument("--only", nargs="+", choices=RACES)
+    parser.add_argument("--without", nargs="+", default=[], metavar="CONTESTANT")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--data-dir", default=str(files.cache_folder() / "data"), help="where Multi30k is, or goes")
     parser.add_argument("--model", default="runs/multi30k", help="a Multi30k run, which is trained if it is not there")
+    parser.add_argument("--t5", default="google-t5/t5-small", help="the checkpoint of decode_t5")
+    parser.add_argument("--langs", default="en-de", help="its languages")
+    parser.add_argument("--newstest", nargs=2, metavar="FILE", help="its text, in place of sacreBLEU's newstest2014")
+    parser.add_argument("--every", type=int, default=4, metavar="N", help="it takes every Nth line")
     parser.add_argument("--serve", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.serve:
@@ -138,7 +151,7 @@ def main() -> None:
                 figures["matmul_share"] = figures["flops_per_token"] * figures["tokens_per_second"] / rate
             if name != "t2t_jax" and "t2t_jax" in contestants:
                 ratios[f"{work}_vs_{name}"] = contestants["t2t_jax"]["tokens_per_second"] / figures["tokens_per_second"]
-    results = {"device": f"{device} ({platform.machine()})", "cores": os.cpu_count(), "matmul_flops": rate}
+    results = {"device": f"{device} ({processor()})", "cores": os.cpu_count(), "matmul_flops": rate}
     results |= {"races": races, "ratios": ratios}
     if "decode_text" in works:
         results["first_translation_seconds"] = first_translation(args.model)

@@ -128,6 +128,7 @@ def search_settings(generation: Mapping[str, Any]) -> dict[str, Any]:
     """Our settings for transformers' beam and length penalty. Where it would search greedily, we take a beam of 4."""
     alpha = generation.get("length_penalty")
     return {
+        "decode.search": "fast",
         "decode.beam_size": generation.get("num_beams") or 4,
         "decode.length_penalty": "power",
         "decode.alpha": 1.0 if alpha is None else alpha,

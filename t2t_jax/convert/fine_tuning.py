@@ -1,5 +1,6 @@
 """What an imported model needs of a run that starts from it."""
 
+import jax
 import numpy as np
 
 from t2t_jax.base import files
@@ -10,6 +11,13 @@ from t2t_jax.store.model_folder import Trained
 
 # How far an absent id's bias is below all others. Label smoothing adds a share of this to the loss, so it is modest.
 ABSENT_MARGIN = 100.0
+RATE_A_WEIGHT = 1e-3  # the peak rate of tuning, as a share of a typical weight
+
+
+def tuning_rate(start: Trained) -> float:
+    """Adam moves each weight by about the rate, whatever its size, and T5's are seven times as large as ours."""
+    sizes = [np.linalg.norm(array) / array.size**0.5 for array in jax.tree.leaves(start.params) if array.ndim == 2]
+    return float(f"{RATE_A_WEIGHT * np.median(sizes):.0e}")
 
 
 def ready_to_train(start: Trained, config: Config, name: files.PathLike | None) -> Trained:

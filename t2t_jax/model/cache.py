@@ -71,8 +71,21 @@ def slot_tokens(cache: Cache) -> Tokens:
     return Tokens(jnp.zeros_like(positions), jnp.ones_like(positions), positions)
 
 
-def write_memory(past: Memory, new: Memory, slot: Int[Array, "*B"] | int) -> Memory:
-    """`past`, with the keys and values of `new` from `slot` on, which is one for all rows or one for each."""
+class Places(NamedTuple):
+    """Where in a cache each of N tokens goes."""
+
+    rows: Int[Array, " N"]
+    slots: Int[Array, " N"]
+
+
+def write_memory(past: Memory, new: Memory, slot: Int[Array, "*B"] | int | Places) -> Memory:
+    """`past`, with the keys and values of `new` from `slot` on, which is one for all rows or one for each.
+
+    With `Places`, `new` is a single row of N tokens.
+    """
+    if isinstance(slot, Places):
+        keys = past.keys.at[slot.rows, :, :, slot.slots].set(jnp.moveaxis(new.keys[0], 2, 0))
+        return Memory(keys, past.values.at[slot.rows, :, slot.slots].set(jnp.moveaxis(new.values[0], 1, 0)))
     if jnp.ndim(slot) == 1:
         return jax.vmap(write_memory)(past, new, slot)
     write = jax.lax.dynamic_update_slice_in_dim

@@ -6,7 +6,7 @@ from jaxtyping import Array, Bool, Float, Int
 from t2t_jax.base.batch import Tokens
 from t2t_jax.config import ModelConfig
 from t2t_jax.model.attention import Mask, Memory
-from t2t_jax.model.cache import write_memory
+from t2t_jax.model.cache import Places, write_memory
 from t2t_jax.model.dropout import Dropout
 from t2t_jax.model.parts import PAPER, Parts
 
@@ -86,7 +86,7 @@ class DecoderLayer(nn.Module):
         cross_mask: Bool[Array, "B T S"] | None = None,
         train: bool = False,
         past: Memory | None = None,
-        slot: Int[Array, "*B"] | int = 0,
+        slot: Int[Array, "*B"] | int | Places = 0,
         tokens: Tokens | None = None,
         source_tokens: Tokens | None = None,
         past_tokens: Tokens | None = None,

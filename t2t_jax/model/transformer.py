@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 from t2t_jax.base.batch import Tokens, check_tokens, pad
 from t2t_jax.config import ModelConfig
 from t2t_jax.model.attention import BiasedMask, Mask
-from t2t_jax.model.cache import Cache, claim_slots, empty_cache, slot_tokens
+from t2t_jax.model.cache import Cache, Places, claim_slots, empty_cache, slot_tokens
 from t2t_jax.model.dropout import Dropout
 from t2t_jax.model.embedding import Embedding
 from t2t_jax.model.layers import DecoderLayer, EncoderLayer
@@ -146,26 +146,33 @@ class Transformer(nn.Module):
             raise ValueError(f"previous must be [{rows}, {beam_size}] to match the cache, not {previous.shape}")
         positions = jnp.reshape(position, (-1, 1))
         tokens = Tokens(previous, jnp.ones_like(previous), jnp.zeros_like(previous) + positions)
-        x, cache = self._step_output(self.embedding(previous, positions, decoder=True), tokens, cache, position)
+        x, slot = self.embedding(previous, positions, decoder=True), position * beam_size
+        cache = cache._replace(ancestors=claim_slots(cache, slot))
+        x, cache = self._step_output(x, tokens, cache, slot, slot_tokens(cache))
         has_room = (positions >= 0) & (positions < room)
         x = jnp.where(has_room[..., None], x, jnp.nan)  # under `jit`, no error can be raised
         return self.logits(x), cache
 
     def _step_output(
-        self, x: Float[Array, "B W D"], tokens: Tokens, cache: Cache, position: Int[Array, "*B"] | int
+        self,
+        x: Float[Array, "B W D"],
+        tokens: Tokens,
+        cache: Cache,
+        slot: Int[Array, "*B"] | int | Places,
+        slots: Tokens,
     ) -> tuple[Float[Array, "B W D"], Cache]:
-        """The part of `step` between the embedding of `tokens`, `x`, and the output projection."""
-        slot = position * tokens.ids.shape[1]
-        ancestors, slots, target = claim_slots(cache, slot), slot_tokens(cache), []
-        self_mask = self._self_mask(
-            ancestors, causal=True, offsets=(slots.positions - tokens.positions[:, :1])[:, None]
-        )
+        """The part of `step` between the embedding of `tokens`, `x`, and the output projection.
+
+        Their keys and values go to `slot`, which they have claimed. `slots` says what each slot then stands for.
+        """
+        offsets, target = (slots.positions - tokens.positions[:, :1])[:, None], []
+        self_mask = self._self_mask(cache.ancestors, causal=True, offsets=offsets)
         context = {"tokens": tokens, "source_tokens": cache.source_tokens, "past_tokens": slots}
         for layer, source, past in zip(self.decoder, cache.source, cache.target, strict=True):
             x, memory = layer(x, source, self_mask, cache.source_mask, False, past, slot, **context)
             target.append(memory)
         x = self.decoder_norm(x) if self.config.pre_norm else x
-        return x, cache._replace(target=tuple(target), ancestors=ancestors)
+        return x, cache._replace(target=tuple(target))
 
     def _self_mask(self, allowed: Bool[Array, "B T S"], causal: bool, offsets: Array | None = None) -> Mask:
         """`allowed`, with the stack's position bias if it has one. `offsets` is by default that of whole rows."""

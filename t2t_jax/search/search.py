@@ -60,10 +60,9 @@ StepLiveFn = Callable[[State, Int[Array, "B W"], Position, LiveRows], tuple[Floa
 class Decoder(NamedTuple):
     """All that a search needs of a model."""
 
-    step: StepFn
+    step: Callable[..., tuple[Array, State]]  # a `StepFn`, or for a `LiveSearch` a `StepLiveFn`
     state: State  # before the first step
     reorder: ReorderFn
-    step_live: StepLiveFn | None = None
 
 
 class Constraint(Protocol):
@@ -79,19 +78,15 @@ class Constraint(Protocol):
 def combine(decoders: Sequence[Decoder]) -> Decoder:
     """The decoder that predicts the mean of these decoders' probabilities. Its state is the tuple of theirs."""
 
-    def combined(steps: Sequence[Any]) -> Any:
-        def step(states: State, *arguments: Any) -> tuple[Array, State]:
-            outputs = [step(state, *arguments) for step, state in zip(steps, states, strict=True)]
-            logits, next_states = zip(*outputs, strict=True)
-            return mean_of_probabilities(logits), next_states
-
-        return step
+    def step(states: State, *arguments: Any) -> tuple[Array, State]:
+        outputs = [decoder.step(state, *arguments) for decoder, state in zip(decoders, states, strict=True)]
+        logits, next_states = zip(*outputs, strict=True)
+        return mean_of_probabilities(logits), next_states
 
     def reorder(states: State, parents: Array) -> State:
         return tuple(decoder.reorder(state, parents) for decoder, state in zip(decoders, states, strict=True))
 
-    steps, states, _, live_steps = zip(*decoders, strict=True)
-    return Decoder(combined(steps), states, reorder, combined(live_steps) if all(live_steps) else None)
+    return Decoder(step, tuple(decoder.state for decoder in decoders), reorder)
 
 
 def mean_of_probabilities(logits: Sequence[Float[Array, "... V"]]) -> Float[Array, "... V"]:

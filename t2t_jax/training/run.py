@@ -13,7 +13,7 @@ from t2t_jax.base import files
 from t2t_jax.base.errors import InputError
 from t2t_jax.config import Config, Role, own_settings, roles, settings_with
 from t2t_jax.config.auto import CorpusProfile, describe_choices, fit_to_corpus
-from t2t_jax.convert.fine_tuning import ready_to_train
+from t2t_jax.convert.fine_tuning import ready_to_train, tuning_rate
 from t2t_jax.data import sources
 from t2t_jax.data.prepared import MANIFEST, Prepared, token_digests
 from t2t_jax.devices import parallel
@@ -182,6 +182,8 @@ def resolve(
     if start is not None:
         config = _inherit_from_model(config, _settings_of(start), init_from)
         _check_vocabulary_file(config, start, init_from)
+        if config.train.needs_init_from and config.train.learning_rate is None:
+            config = config.replace({"train.learning_rate": tuning_rate(start)})
         start = ready_to_train(start, config, init_from)
     elif earlier and start_id:
         config = _inherit_from_model(config, earlier.config, start_id.path)

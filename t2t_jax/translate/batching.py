@@ -25,7 +25,7 @@ Ids = Sequence[int]
 CPU_SENTENCES, ACCELERATOR_SENTENCES = 32, 128  # the most that each device works on at once
 CPU_WORKERS = 4  # the most programs that run at once, each with a cache of its own
 CPU_POOL_TOKENS, ACCELERATOR_POOL_TOKENS = 8192, 32_768  # the most source tokens times hypotheses in a pool
-CPU_TOKENS_A_CHANNEL = 16  # A narrow model's weights are quick to read, so a smaller pool, which drains sooner, serves.
+CPU_TOKENS_A_CHANNEL = 32  # A narrow model's weights are quick to read, so a smaller pool, which drains sooner, serves.
 SHORTEST_QUEUE_LENGTH = 32  # A queue's sources are padded to this, or to twice this, and so on.
 QUEUE_GROUPS = 32  # A queue holds this many times as many sentences as its pool.
 BATCH_TOKENS = 8192  # the most source tokens times hypotheses in a plain batch, on each device
@@ -138,7 +138,7 @@ def pool_shape(search: Search, length: int, padded_prefix: int, capacity: Capaci
     refill = math.gcd(slots, max(1, slots // 32))
     room = length + search.decode.max_extra_length
     if capacity.on_cpu and not search.constraint:  # Every step reads all the room, and few translations need more.
-        room = min(room, length + length // 4)
+        room = min(room, length + length // 2)
     return PoolShape(slots, refill, room + padded_prefix)
 
 

@@ -16,11 +16,12 @@ from t2t_jax.devices import parallel
 from t2t_jax.model.cache import Cache
 from t2t_jax.model.transformer import Params, Transformer
 from t2t_jax.search.beam import Beams, BeamSearch, length_penalty, power_penalty
-from t2t_jax.search.fast import FastSearch
+from t2t_jax.search.fast import FastSearch, LiveSearch, drops_hypotheses
 from t2t_jax.search.pool import Outcome, PoolShape, search_queue
 from t2t_jax.search.sampling import sample
 from t2t_jax.search.search import Decoder, Hypotheses, combine, mean_of_probabilities
 from t2t_jax.translate.decoders import Models, cache_width, cast_once, members, model_decoder, without
+from t2t_jax.translate.live_step import can_step_live, has_free_slots, live_decoder
 from t2t_jax.translate.plan import Search
 
 
@@ -66,10 +67,10 @@ def compiled_search(search: Search, pool: PoolShape, network: Network, queue: Ro
         encode = jax.jit(functools.partial(_encode, search, network))  # so that it is traced once
         first_group = jax.tree.map(lambda x: x[: pool.slots], queue)
         decoder = _decoder(search, network, encode(first_group), pool.room)  # of which only the functions are used
-        beam_search = _beam_search(search, decoder, queue)
+        beam_search = _beam_search(search, network, decoder, queue)
 
         def start(encoded: _Encoded) -> Beams:
-            state = _decoder(search, network, encoded, pool.room).state
+            state = _decoder(search, network, encoded, beam_search.state_size(pool.room)).state
             return beam_search.start(state, _limits(search, encoded.rows), encoded.rows.prefix)
 
         return search_queue(beam_search, pool, queue, queue.source.segments[:, 0].sum(), encode, start)
@@ -87,9 +88,10 @@ def _encode(search: Search, network: Network, rows: Rows) -> _Encoded:
 
 def _decoder(search: Search, network: Network, encoded: _Encoded, room: int) -> Decoder:
     """All the models and any constraint as one decoder, with room for this many steps."""
+    one_decoder = live_decoder if _is_live(search, network) else functools.partial(model_decoder, width=search.width)
     decoder = combine(
         [
-            model_decoder(model, weights, cache.grow(room), search.width, network.absent_ids)
+            one_decoder(model, weights, cache.grow(room), absent_ids=network.absent_ids)
             for (model, weights), cache in zip(network.members(), encoded.caches, strict=True)
         ]
     )
@@ -98,7 +100,15 @@ def _decoder(search: Search, network: Network, encoded: _Encoded, room: int) -> 
     return search.constraint.apply(decoder, encoded.rows.word_counts[:, None].repeat(search.width, axis=1))
 
 
-def _beam_search(search: Search, decoder: Decoder, rows: Rows) -> BeamSearch:
+def _is_live(search: Search, network: Network) -> bool:
+    """Whether the models are to compute only the hypotheses that a fast search keeps."""
+    if search.decode.search != "fast" or search.sampling or search.constraint:
+        return False
+    suits_beam = drops_hypotheses(search.width, search.nbest) and cache_width(search.width) == search.width
+    return suits_beam and all(can_step_live(model) for model, _ in network.members())
+
+
+def _beam_search(search: Search, network: Network, decoder: Decoder, rows: Rows) -> BeamSearch:
     settings: dict[str, Any] = {
         **_output_rules(search, rows),
         "step": decoder.step,
@@ -108,9 +118,9 @@ def _beam_search(search: Search, decoder: Decoder, rows: Rows) -> BeamSearch:
         "penalty": length_penalty if search.decode.length_penalty == "paper" else power_penalty,
         "nbest": search.nbest,
     }
-    if search.decode.search == "fast":
-        return FastSearch(**settings, step_live=decoder.step_live)
-    return BeamSearch(**settings)
+    if _is_live(search, network):
+        return LiveSearch(**settings, has_free_slots=has_free_slots)
+    return FastSearch(**settings) if search.decode.search == "fast" else BeamSearch(**settings)
 
 
 def _output_rules(search: Search, rows: Rows) -> dict[str, Any]:

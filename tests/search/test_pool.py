@@ -8,7 +8,7 @@ import pytest
 import t2t_jax
 from t2t_jax import length_penalty
 from t2t_jax.search.beam import BeamSearch
-from t2t_jax.search.fast import FastSearch
+from t2t_jax.search.fast import FastSearch, LiveSearch
 from t2t_jax.search.pool import PoolShape, search_queue
 from t2t_jax.translate import batching
 from t2t_jax.translate.plan import Search
@@ -49,7 +49,7 @@ def test_computing_only_live_hypotheses_changes_no_result_though_sentences_have_
         return rows.collect(logits), (tables, jnp.where(has_rows.any(axis=1, keepdims=True), older, state[1]))
 
     options = {"max_length": 12, "eos_id": EOS, "beam_size": 3, "min_length": 1, "banned_ids": (4,), "reorder": reorder}
-    lean = FastSearch(step, step_live=step_live, **options)
+    lean = LiveSearch(step=step_live, has_free_slots=lambda state: True, **options)
     found, expected = in_a_pool(lean, PoolShape(8, 2, 12)), all_at_once(FastSearch(step, **options))
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a[:21], b[:21], atol=1e-5), found.hypotheses, expected)
     assert lean.computed_rows(8) == 15

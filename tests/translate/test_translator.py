@@ -9,9 +9,10 @@ import pytest
 import t2t_jax
 from t2t_jax import InputError, Sampling, Translator
 from t2t_jax.data.datasets.demo import demo_pairs
+from t2t_jax.model.cache import slot_tokens
 from t2t_jax.search.search import LiveRows
 from t2t_jax.translate import decoders
-from t2t_jax.translate.decoders import step_live
+from t2t_jax.translate.live_step import LiveCache, step_live
 from tests.support import RELATIVE, ROTARY, SMALL, assert_close, batch_of, slow, small_model, write_corpus
 
 SOURCES, TARGETS = zip(*demo_pairs("test"), strict=True)
@@ -124,7 +125,8 @@ def test_a_step_on_the_live_hypotheses_gives_the_logits_of_a_whole_step(settings
         bound, rows, positions = model.bind({"params": params}), LiveRows.of(is_live, 5), np.array([1, 1, 0])
         _, cache = bound.step(bound.start(source, 3, 3), previous, 0)
         cache = cache._replace(ancestors=cache.ancestors & (positions > 0)[:, None, None])
-        lean, lean_cache = step_live(bound, cache, jnp.asarray(previous), jnp.asarray(positions), rows)
+        state = LiveCache(cache, slot_tokens(cache))
+        lean, (lean_cache, _) = step_live(bound, state, jnp.asarray(previous), jnp.asarray(positions), rows)
         whole, cache = bound.step(cache, previous, positions)
         next_logits = [bound.step(each, previous, positions + 1)[0][is_live] for each in (lean_cache, cache)]
         return (lean[:4], next_logits[0]), (whole[is_live], next_logits[1])
@@ -139,6 +141,22 @@ def test_the_fast_search_does_not_depend_on_the_neighbours_that_it_waits_for(unt
     for line, [found] in zip(SOURCES[:80:5], among_others[::5], strict=True):
         [[alone]] = untrained.search([line], **options)
         assert found.ids == alone.ids and found.log_prob == pytest.approx(alone.log_prob, abs=1e-3)
+
+
+@pytest.mark.slow
+def test_the_fast_search_finds_the_same_where_it_reuses_the_caches_slots_or_runs_out_of_them(untrained):
+    class KeepsEverySlot(t2t_jax.Transformer):
+        """A class of one's own is stepped whole."""
+
+    model, params = small_model(len(untrained.vocabulary), **RELATIVE)
+    config = t2t_jax.Config(model=model.config, decode={"search": "fast", "max_extra_length": 70})
+    lean, plain = (
+        Translator(config, untrained.vocabulary, params, kind(model.config, model.vocab_size)).search(SOURCES[:2])
+        for kind in (t2t_jax.Transformer, KeepsEverySlot)
+    )
+    for [found], [expected] in zip(lean, plain, strict=True):
+        assert found.ids == expected.ids and found.log_prob == pytest.approx(expected.log_prob, abs=1e-3)
+        assert len(found.ids) > 72  # the first pool's slots
 
 
 @pytest.mark.slow

@@ -1,0 +1,93 @@
+"""The model's step in a fast search, which spends neither work nor room on the hypotheses that were dropped."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from t2t_jax.base.batch import Tokens
+from t2t_jax.model.attention import MultiHeadAttention
+from t2t_jax.model.cache import Cache, Places, slot_tokens
+from t2t_jax.model.transformer import Params, Transformer
+from t2t_jax.search.search import Decoder, LiveRows, Position
+from t2t_jax.translate.decoders import without
+
+
+class LiveCache(NamedTuple):
+    """A cache in which a slot is used again once no hypothesis descends from it.
+
+    Hypotheses share most of their past, so that takes little more than one slot a step, in place of W.
+    """
+
+    cache: Cache
+    slots: Tokens  # what each stands for now
+
+
+def live_decoder(model: Transformer, params: Params, cache: Cache, absent_ids: tuple[int, ...]) -> Decoder:
+    """A model as a `LiveSearch` sees it."""
+
+    def step(state: LiveCache, previous: Array, position: Position, rows: LiveRows) -> tuple[Array, LiveCache]:
+        logits, state = step_live(model.bind({"params": params}), state, previous, position, rows)
+        return without(absent_ids, logits), state
+
+    def reorder(state: LiveCache, parents: Array) -> LiveCache:
+        return state._replace(cache=state.cache.reorder(parents))
+
+    return Decoder(step, LiveCache(cache, slot_tokens(cache)), reorder)
+
+
+def step_live(
+    model: Transformer, state: LiveCache, previous: Int[Array, "B W"], position: Position, rows: LiveRows
+) -> tuple[Float[Array, "N V"], LiveCache]:
+    """`Transformer.step` for the N live hypotheses alone. `model` must be bound to its weights.
+
+    They go through the model's own layers as one row. Only attention needs to know whose they are, so its queries
+    are spread over the beams, and its result is collected again.
+    """
+    tokens = Tokens(previous, jnp.ones_like(previous), jnp.zeros_like(previous) + jnp.reshape(position, (-1, 1)))
+    live = jax.tree.map(lambda x: rows.collect(x)[None], tokens)
+    (cache, slots), own_slots = _claim_free_slots(state, tokens.positions[:, :1])
+    attending: set[tuple[str, ...]] = set()
+
+    def by_beam(method: Callable[..., Any], args: Any, kwargs: Any, context: nn.module.InterceptorContext) -> Any:
+        called = context.method_name if isinstance(context.module, MultiHeadAttention) else None
+        if called == "memorize":
+            return method(args[0], live)
+        if called == "attend" and context.module.path not in attending:  # a variant goes on to its parent class's
+            attending.add(context.module.path)
+            queries = rows.spread(args[0][0].swapaxes(0, 1)).swapaxes(1, 2)  # from [1 H N d_k] to [B H W d_k]
+            heads = method(queries, *args[1:], **kwargs)
+            return rows.collect(heads.swapaxes(1, 2)).swapaxes(0, 1)[None]
+        return method(*args, **kwargs)
+
+    with nn.intercept_methods(by_beam):
+        x = model.embedding(live.ids, live.positions, decoder=True)
+        x, cache = model._step_output(x, tokens, cache, Places(rows.sentences, rows.collect(own_slots)), slots)
+    return model.logits(x[0]), LiveCache(cache, slots)
+
+
+def can_step_live(model: Transformer) -> bool:
+    """A user's own class or attention may do anything with the rows, so it gets them all."""
+    attention = {model.parts.attention, model.parts.cross_attention or model.parts.attention}
+    return type(model) is Transformer and attention == {MultiHeadAttention}
+
+
+def _claim_free_slots(state: LiveCache, position: Int[Array, "B 1"]) -> tuple[LiveCache, Int[Array, "B W"]]:
+    """Gives the first W free slots to the W hypotheses, and says which they are."""
+    cache, slots = state
+    ancestors = cache.ancestors & (slots.positions < position)[:, None]  # a sentence that has waited claims again
+    is_free = ~ancestors.any(axis=1, keepdims=True)
+    beams = jnp.arange(ancestors.shape[1])[:, None]
+    is_own = is_free & (jnp.cumsum(is_free, axis=2) == beams + 1)
+    positions = jnp.where(is_own.any(axis=1), position, slots.positions)
+    claimed = LiveCache(cache._replace(ancestors=ancestors | is_own), slots._replace(positions=positions))
+    return claimed, is_own.argmax(axis=2)
+
+
+def has_free_slots(states: tuple[LiveCache, ...]) -> Bool[Array, " B"]:
+    """Whether there is one for each hypothesis. The models of an ensemble all use the same."""
+    ancestors = states[0].cache.ancestors
+    return (~ancestors.any(axis=1)).sum(axis=1) >= ancestors.shape[1]
