@@ -11,7 +11,7 @@ from t2t_jax.base import files
 from t2t_jax.base.languages import same_direction, same_language
 from t2t_jax.cli import process
 from t2t_jax.cli.output import describe_scores, print_figures, show
-from t2t_jax.cli.streams import convert_lines
+from t2t_jax.cli.streams import convert_document, convert_lines, input_format
 from t2t_jax.corpus.reading import read_aligned
 
 if TYPE_CHECKING:
@@ -131,6 +131,17 @@ def run_prepare(args: Namespace) -> None:
 
 
 def run_translate(args: Namespace) -> None:
+    format = input_format(args)
+    if format == "text":
+        _translate_lines(args)
+        return
+    translator, options = _load(args), _search_options(args)
+    convert_document(
+        args, lambda text, name: t2t_jax.translate_document(translator, text, format, name=name, **options)
+    )
+
+
+def _translate_lines(args: Namespace) -> None:
     from t2t_jax.translate.plan import SearchPlan
     from t2t_jax.translate.translator import search_lines
 

@@ -25,6 +25,7 @@ from t2t_jax.cli.arguments import (
     add_target,
     step_range,
 )
+from t2t_jax.cli.streams import SUFFIXES
 
 
 def make_parser() -> Parser:
@@ -71,9 +72,12 @@ def make_parser() -> Parser:
 
     parser = command(
         "translate",
-        "write one line for each line read",
+        "translate lines of text, or the prose of a document",
         "runs/demo --input text.en --output text.de",
         (add_model, add_streams, add_search, add_device, add_target, add_ensemble),
+    )
+    parser.add_argument(
+        "--format", choices=SUFFIXES, help="of the input (default: by the suffix of --input, and text for a pipe)"
     )
     add_split(parser, default="sentences, but long with --nbest")
     parser.add_argument("--nbest", type=int, default=1, metavar="N", help="N hypotheses a line, as JSON Lines")

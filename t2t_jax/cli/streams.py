@@ -1,18 +1,34 @@
-"""The input and output of commands: where output may go, and the streams of those that write a line for each line."""
+"""The input and output of commands: where output may go, and the streams of those that convert text."""
 
+import codecs
 import contextlib
 import itertools
 import sys
 from argparse import Namespace
 from collections.abc import Callable
+from typing import IO
 
 from t2t_jax.base import files
 from t2t_jax.base.errors import InputError
-from t2t_jax.base.lines import read_lines
+from t2t_jax.base.lines import MAX_LINE_BYTES, display_name, open_text, read_lines
+from t2t_jax.corpus.formats import suffix
 from t2t_jax.corpus.reading import read_sentence_batches
 
 INPUTS = ("input", "prefixes", "model", "ensemble", "config", "workdirs")  # the arguments that name what is read
 WRITE_A_FOLDER = ("average", "export", "import")
+SUFFIXES = {  # of each --format
+    "text": (),
+    "markdown": ("md", "markdown", "mdown", "mkd"),
+    "html": ("html", "htm", "xhtml"),
+    "srt": ("srt",),
+    "vtt": ("vtt",),
+    "po": ("po", "pot"),
+}
+_STRUCTURED = (  # the suffixes of files that would not survive being translated line by line
+    *("csv", "tsv", "json", "jsonl", "ndjson", "ipynb", "yaml", "yml", "toml", "ini", "properties", "strings"),
+    *("xml", "svg", "tmx", "xlf", "xliff", "resx", "ttml", "ass", "ssa", "sbv", "rst", "tex", "adoc", "mdx"),
+)
+_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 Convert = Callable[[list[str], int, list[str] | None], list[str]]
 """From (lines, the number of the first, their prefixes) to the lines to write."""
 
@@ -32,15 +48,42 @@ def check_destination(args: Namespace) -> None:
         outputs.check_output_file(output, inputs)
 
 
+def input_format(args: Namespace) -> str:
+    """The --format of `translate`, which must suit the other flags."""
+    ending = suffix(args.input) if "." in args.input and not args.corpus_format else None
+    if not args.format and ending in _STRUCTURED:
+        raise InputError(
+            f"{args.input}: translating the lines of a .{ending} file would destroy its structure; take out its text, "
+            "or give --format text if it is plain lines"
+        )
+    format = args.format or next((name for name, endings in SUFFIXES.items() if ending in endings), "text")
+    for_lines = {name: getattr(args, name) for name in ("jsonl", "details", "prefix", "prefixes", "corpus_format")}
+    for_lines |= {"nbest": args.nbest > 1, "split long": args.split == "long"}
+    if format != "text" and (given := [name for name, value in for_lines.items() if value]):
+        raise InputError(
+            f"--{given[0].replace('_', '-')} is for lines of text, but {display_name(args.input)} is read as {format}; "
+            "leave it out, or give --format text"
+        )
+    return format
+
+
+def convert_document(args: Namespace, convert: Callable[[str, str], str]) -> None:
+    """Writes to `--output` what `convert` makes of the whole text of `--input` and of its name."""
+    with open_text(args.input, args.encoding) as file:
+        text = "".join(file.pieces(MAX_LINE_BYTES)).removeprefix("\ufeff")
+    mark = "\ufeff" * file.source.head.startswith(_BYTE_ORDER_MARKS)  # By it, players and browsers know Unicode.
+    with _open_output(args) as output:
+        output.write(convert(mark + text, file.name).encode())
+
+
 def convert_lines(args: Namespace, convert: Convert, prefix_file: str | None = None) -> None:
     """Streams `--input`, and a file with a prefix for each of its lines, to `--output`."""
     if prefix_file == args.input == "-":
         raise InputError("standard input can stand for only one of --input and --prefixes")
     all_prefixes = read_lines(prefix_file, args.encoding) if prefix_file else iter(())
-    prints = args.output in ("-", "/dev/stdout")
-    with contextlib.nullcontext(sys.stdout.buffer) if prints else files.replacing(args.output) as output:
+    with _open_output(args) as output:
         done = 0
-        for lines in read_sentence_batches(args.input, args.encoding, args.corpus_format):
+        for lines in read_sentence_batches(args.input, args.encoding, args.corpus_format or vars(args).get("format")):
             prefixes = list(itertools.islice(all_prefixes, len(lines))) if prefix_file else None
             if prefixes is not None and len(prefixes) < len(lines):
                 raise InputError(f"{prefix_file}: has {done + len(prefixes):,} lines, but the input has more")
@@ -49,3 +92,8 @@ def convert_lines(args: Namespace, convert: Convert, prefix_file: str | None = N
             done += len(lines)
         if any(prefix.strip() for prefix in all_prefixes):
             raise InputError(f"{prefix_file}: has more lines than the input's {done:,}")
+
+
+def _open_output(args: Namespace) -> contextlib.AbstractContextManager[IO[bytes]]:
+    prints = args.output in ("-", "/dev/stdout")
+    return contextlib.nullcontext(sys.stdout.buffer) if prints else files.replacing(args.output)

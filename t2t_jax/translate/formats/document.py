@@ -1,0 +1,83 @@
+"""The one path of a document through translation, whatever its format."""
+
+import re
+from typing import Unpack
+
+from t2t_jax.base.errors import InputError
+from t2t_jax.base.languages import from_tag, parse_language
+from t2t_jax.data.tags import target_languages
+from t2t_jax.translate.formats.html import translate_html
+from t2t_jax.translate.formats.markdown import translate_markdown
+from t2t_jax.translate.formats.pieces import Job
+from t2t_jax.translate.formats.po import translate_po
+from t2t_jax.translate.formats.subtitles import translate_srt, translate_vtt
+from t2t_jax.translate.plan import SearchOptions, SearchPlan
+from t2t_jax.translate.segments import checked_lines
+from t2t_jax.translate.translator import Translator, search_lines
+
+ADAPTERS = {
+    "markdown": translate_markdown,
+    "html": translate_html,
+    "srt": translate_srt,
+    "vtt": translate_vtt,
+    "po": translate_po,
+}
+_NEWLINE = re.compile(r"\r{0,2}\n|\r")  # Some converters leave two CRs.
+
+
+def translate_document(
+    translator: Translator, text: str, format: str, *, name: str = "the document", **options: Unpack[SearchOptions]
+) -> str:
+    """Translates the prose of a document, and copies all else.
+
+    Args:
+        translator: The model.
+        text: The whole document.
+        format: "markdown", "html", "srt", "vtt" or "po".
+        name: What the error for a malformed document calls it.
+        **options: Those of `Translator.search` that choose the search and the target language.
+
+    Returns:
+        The translated document, which is to be saved as UTF-8.
+    """
+    if not isinstance(text, str):
+        raise TypeError(f"text must be one string, not {type(text).__name__}")
+    if format not in ADAPTERS:
+        raise InputError(f"format must be one of {', '.join(ADAPTERS)}, not {format!r}")
+    plan = SearchPlan.resolve(options, translator.config, translator.vocabulary, is_document=True)
+    if plan.search.nbest > 1 or plan.details or plan.prefixes or plan.first_line != 1 or plan.split != "sentences":
+        raise InputError("a document needs a model that translates, and takes no nbest, details, prefixes or split")
+    source, target = translator.config.data.languages or (None, None)
+    [target] = target_languages([plan.target_tag]) if plan.target_tag else [target or options.get("to")]
+
+    # The adapter runs twice: to find the segments, and, once all are translated together, to put them in.
+    segments: dict[tuple[str, int], None] = {}
+
+    def note(segment: str, line: int) -> str:
+        segments[segment, line] = None
+        return checked_lines("segments", [segment], line)[0]
+
+    job = Job(note, name, _standard_tag(source), _standard_tag(target))
+    rewrite(text, format, job)
+    found = search_lines(translator, plan, [segment for segment, _ in segments], [line for _, line in segments])
+    translations = {segment: best.text for segment, (best, *_) in zip(segments, found, strict=True)}
+    return rewrite(text, format, job._replace(translate=lambda segment, line: translations[segment, line]))
+
+
+def rewrite(text: str, format: str, job: Job) -> str:
+    """Runs an adapter, which sees only line feeds and no byte order mark. The output's lines end as the first did."""
+    mark = "\ufeff" * text.startswith("\ufeff")
+    document = _NEWLINE.sub("\n", text.removeprefix(mark))
+    if "\0" in document:
+        raise job.error(1 + document.count("\n", 0, document.index("\0")), "binary data, or a change of encoding")
+    output = ADAPTERS[format](document, job)
+    if output == document:
+        return text
+    ending = _NEWLINE.search(text)
+    return mark + output.replace("\n", ending[0] if ending else "\n")
+
+
+def _standard_tag(language: str | None) -> str | None:
+    """Such as zh-Hant for zho_Hant, and None for a language that no standard knows."""
+    parts = parse_language(language) if language else None
+    return "-".join(filter(None, parts)) if parts and from_tag(parts.code) else None

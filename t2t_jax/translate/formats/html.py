@@ -1,0 +1,252 @@
+"""HTML pages and fragments. The standard library's parser finds the tags, because it tells where each one is."""
+
+import collections
+import contextlib
+import html
+import re
+from collections.abc import Callable, Iterator
+from html.parser import HTMLParser
+from typing import NamedTuple
+
+from t2t_jax.base.languages import language_code
+from t2t_jax.translate.formats.pieces import SPACE, Job, Kind, Piece, scan, translate_pieces, write
+
+
+def _names(names: str) -> frozenset[str]:
+    return frozenset(names.split())
+
+
+_BLOCKS = _names(
+    "address article aside blockquote body caption center colgroup dd details dialog dir div dl dt fieldset figcaption "
+    "figure footer form h1 h2 h3 h4 h5 h6 head header hgroup hr html legend li main menu nav ol p pre search section "
+    "summary table tbody td tfoot th thead tr ul xmp"
+)
+_WALLS = _BLOCKS | _names(
+    "audio button canvas datalist iframe link meta noscript object optgroup option rp rt script select style template "
+    "textarea title video"
+)
+_EMPTY = _names("area base br col embed hr img input link meta param source track wbr")
+_NOT_PROSE = _names("code iframe kbd math pre samp script style svg textarea tt var xmp")
+_ENDED_BY = {  # the start tags that end an element whose own end tag is optional
+    "p": _BLOCKS,
+    "li": _names("li"),
+    "head": _names("body"),
+    "option": _names("option optgroup"),
+    "tr": _names("tr tbody tfoot"),
+    **dict.fromkeys(("dt", "dd"), _names("dt dd")),
+    **dict.fromkeys(("td", "th"), _names("td th tr tbody tfoot")),
+    **dict.fromkeys(("caption", "thead", "tbody"), _names("thead tbody tfoot")),
+}
+_PROSE_ATTRIBUTES = _names("alt title placeholder label aria-label aria-description")
+_PROSE_METADATA = _names("description og:title og:description twitter:title twitter:description")
+
+TEMPLATE = r"\{\{[^{}]{0,500}+\}\}|\{%[^{}]{0,500}%\}"  # of Jinja, Liquid, Hugo and their like
+_IN_TEXT = re.compile(rf"(?P<wrap>(?<![ \t])[ \t]*+\n[ \t\n]*+)|{TEMPLATE}")
+_ATTRIBUTE = re.compile(r"""(?P<name>[^\s/>=]+)(?:(?P<equals>\s*=\s*)(?P<value>"[^"]*"|'[^']*'|[^\s>]*))?""")
+_OTHER_CHARSET = re.compile(r"""(\b(?:charset|encoding)\s*=\s*+["']?+)(?!utf-?8)[\w-]+""", re.IGNORECASE)
+
+
+def translate_html(document: str, job: Job) -> str:
+    if unclosed := [token for token in _tokenize(document) if token.type == "unclosed"]:
+        raise job.error(unclosed[0].line, "a tag, a quotation, a comment or a script starts here and never ends")
+    output = Page(job).translate(document, 1)
+    if output != document:
+        output = _with_language(output, job)
+    if output != document or not document.isascii():
+        output = _with_charset(output, was_ascii=document.isascii())
+    return output
+
+
+class _Token(NamedTuple):
+    type: str  # start, empty, end, text, other or unclosed
+    name: str
+    attributes: dict[str, str]
+    line: int
+    source: str = ""
+
+
+class _Tokenizer(HTMLParser):
+    def __init__(self) -> None:
+        super().__init__()
+        self.found: list[tuple[int, _Token]] = []  # each with its column
+
+    def note(self, type: str, name: str = "", attributes: list[tuple[str, str | None]] | None = None) -> None:
+        line, column = self.getpos()
+        self.found.append((column, _Token(type, name, {key: value or "" for key, value in attributes or ()}, line)))
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        self.note("empty" if tag in _EMPTY else "start", tag, attrs)
+
+    def handle_startendtag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        self.note("empty", tag, attrs)
+
+    def handle_endtag(self, tag: str) -> None:
+        self.note("end", tag)
+
+    def handle_data(self, data: str) -> None:
+        self.note("text")
+
+    def handle_comment(self, data: str) -> None:
+        self.note("other")
+
+    handle_decl = handle_pi = unknown_decl = handle_comment  # type: ignore[assignment]
+
+
+def _tokenize(source: str) -> list[_Token]:
+    """Tokens whose sources spell `source`. What the parser cannot finish is a last, unclosed one."""
+    tokenizer = _Tokenizer()
+    with contextlib.suppress(AssertionError):  # which older Pythons raise at <![
+        # The < ends the last text. `close` would too, but may take the square of the length over unclosed tags.
+        tokenizer.feed(source + "<")
+    tokenizer.note("unclosed")
+    line_starts = [0, *(end.end() for end in re.finditer("\n", source))]
+    starts = [line_starts[token.line - 1] + column for column, token in tokenizer.found]
+    spans = zip(tokenizer.found, [0, *starts[1:]], [*starts[1:], len(source)], strict=True)
+    return [token._replace(source=source[start:end]) for (_, token), start, end in spans if source[start:end]]
+
+
+class Page:
+    """Reads HTML, at once or bit by bit, and knows which elements are open."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._open: list[tuple[str, bool]] = []  # each name, and whether the element's text is to be copied
+        self._counts = collections.Counter[str]()
+
+    def translate(self, source: str, line: int) -> str:
+        return write(translate_pieces(list(self.read(source, line)), line, self._job), _escape)
+
+    def read(self, source: str, line: int) -> Iterator[Piece]:
+        """The pieces of `source`, which starts on `line`. The attributes in their tags are translated already."""
+        for token in _tokenize(source):
+            if token.type == "text":
+                yield from map(self.hide, _text_pieces(token.source))
+            elif token.type == "end":
+                self._close(token.name)
+                yield Piece(Kind.WALL if token.name in _WALLS else Kind.CLOSE, token.source, name=token.name)
+            elif token.type in ("start", "empty"):
+                yield self._start(token._replace(line=line + token.line - 1))
+                yield from [SPACE] if token.name == "br" else []
+            else:
+                yield Piece(Kind.GAP if token.type == "other" else Kind.WALL, token.source)
+
+    def hide(self, piece: Piece) -> Piece:
+        """A piece that comes next, or if the open element's text is to be copied, one that hides it."""
+        if piece.kind in (Kind.TEXT, Kind.WRAP) and self._is_copying():
+            return Piece(Kind.WORD if piece.source.strip() else Kind.GAP, piece.source)
+        return piece
+
+    @contextlib.contextmanager
+    def paragraph(self) -> Iterator[None]:
+        """What is opened inside the block is closed after it."""
+        depth = len(self._open)
+        yield
+        while len(self._open) > depth:
+            self._pop()
+
+    def _start(self, tag: _Token) -> Piece:
+        while self._open and tag.name in _ENDED_BY.get(self._open[-1][0], ()):
+            self._pop()
+        is_copied = self._is_copied(tag)
+        source = tag.source if is_copied else self._with_translated_attributes(tag)
+        if tag.type == "start":
+            self._open.append((tag.name, is_copied or tag.name in _NOT_PROSE))
+            self._counts[tag.name] += 1
+        kind = Kind.WALL if tag.name in _WALLS else Kind.OPEN if tag.type == "start" else Kind.GAP
+        return Piece(kind, source, name=tag.name)
+
+    def _close(self, name: str) -> None:
+        while self._counts[name] and self._pop() != name:
+            pass
+
+    def _pop(self) -> str:
+        name, _ = self._open.pop()
+        self._counts[name] -= 1
+        return name
+
+    def _is_copying(self) -> bool:
+        return bool(self._open) and self._open[-1][1]
+
+    def _is_copied(self, tag: _Token) -> bool:
+        if (wish := tag.attributes.get("translate", "inherit").lower()) in ("no", "yes", ""):
+            return wish == "no"
+        is_marked = "notranslate" in tag.attributes.get("class", "").split()
+        return self._is_copying() or is_marked or _is_foreign(tag, self._job)
+
+    def _with_translated_attributes(self, tag: _Token) -> str:
+        names, given = set(_PROSE_ATTRIBUTES), tag.attributes
+        if tag.name == "meta" and (given.get("name") or given.get("property", "")).lower() in _PROSE_METADATA:
+            names.add("content")
+        if tag.name == "input" and given.get("type", "").lower() in ("submit", "button", "reset"):
+            names.add("value")
+
+        def translate(value: str) -> str:
+            return write(translate_pieces(_text_pieces(value), tag.line, self._job), _escape)
+
+        return _with_attributes(tag, dict.fromkeys(names & given.keys(), translate))
+
+
+def _text_pieces(source: str) -> list[Piece]:
+    def as_piece(match: re.Match[str]) -> Piece:
+        return Piece(Kind.WRAP if match["wrap"] else template_kind(match[0]), match[0])
+
+    return scan(source, _IN_TEXT, as_piece, html.unescape)
+
+
+def template_kind(source: str) -> Kind:
+    """A value may move in its sentence, but a statement such as {% if %} may not."""
+    return Kind.WALL if re.match(r"\{%|\{\{[<%#/^-]", source) else Kind.WORD
+
+
+def _escape(text: str) -> str:
+    return html.escape(text, quote=False)
+
+
+def _is_foreign(tag: _Token, job: Job) -> bool:
+    """Whether it marks a part of the page as being in a language that the model does not read."""
+    stated = tag.attributes.get("lang")
+    if not stated or not job.source_language or tag.name in ("html", "body"):
+        return False
+    return language_code(stated) != language_code(job.source_language)
+
+
+def _with_attributes(tag: _Token, changes: dict[str, Callable[[str], str]]) -> str:
+    """The tag's source, with a function applied to the source of each of these attributes' values."""
+
+    def change(attribute: re.Match[str]) -> str:
+        name, written = attribute["name"], attribute["value"]
+        if name.lower() not in changes or not written:
+            return attribute[0]
+        quote, value = (written[0], written[1:-1]) if written[0] in "\"'" else ('"', written)
+        if (changed := changes[name.lower()](value)) == value:
+            return attribute[0]
+        return f"{name}{attribute['equals']}{quote}{changed.replace(quote, html.escape(quote))}{quote}"
+
+    return _ATTRIBUTE.sub(change, tag.source) if changes else tag.source
+
+
+def _with_language(page: str, job: Job) -> str:
+    """The page, with the target language in the `lang` of each element that was translated."""
+    if not (language := job.target_language):
+        return page
+    changes = dict.fromkeys(("lang", "xml:lang"), lambda _: language)
+
+    def is_translated(tag: _Token) -> bool:
+        is_copied = tag.name in _NOT_PROSE or tag.attributes.get("translate") == "no" or _is_foreign(tag, job)
+        return tag.type == "start" and not is_copied
+
+    return "".join(_with_attributes(token, changes if is_translated(token) else {}) for token in _tokenize(page))
+
+
+def _with_charset(page: str, was_ascii: bool) -> str:
+    """The page as it must be in UTF-8. A whole page in ASCII that declares no charset stays in ASCII."""
+    parts, is_declared, is_whole = [], False, False
+    for token in _tokenize(page):
+        is_content_type = token.attributes.get("http-equiv", "").lower() == "content-type"
+        is_meta = token.name == "meta" and ("charset" in token.attributes or is_content_type)
+        declares = is_meta or token.source.startswith("<?xml")
+        parts.append(_OTHER_CHARSET.sub(r"\1utf-8", token.source) if declares else token.source)
+        is_declared |= declares
+        is_whole |= token.name in ("html", "head", "title", "body")
+    page = "".join(parts)
+    return page.encode("ascii", "xmlcharrefreplace").decode() if was_ascii and is_whole and not is_declared else page

@@ -1,0 +1,238 @@
+"""CommonMark, with GitHub's extensions and mathematics, by markdown-it-py.
+
+Whether a character is markup depends on all around it, so a translation is parsed again before it is accepted.
+"""
+
+import collections
+import functools
+import itertools
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from markdown_it import MarkdownIt
+from markdown_it.helpers import parseLinkLabel
+from markdown_it.parser_inline import RuleFuncInlineType
+from markdown_it.rules_inline import StateInline
+from markdown_it.token import Token
+from mdit_py_plugins.dollarmath import dollarmath_plugin
+from mdit_py_plugins.footnote import footnote_plugin
+
+from t2t_jax.translate.formats.html import TEMPLATE, Page, template_kind
+from t2t_jax.translate.formats.pieces import SPACE, UNCHANGED, Job, Kind, Piece, translate_pieces
+
+log = logging.getLogger(__name__)
+MAX_DEPTH = 40  # A quotation counts once, and a list twice.
+
+_FRONT_MATTER = re.compile(r"(?:--- *\n(?!\n)(?:.*\n)*?(?:---|\.\.\.)|\+\+\+ *\n(?:.*\n)*?\+\+\+) *$", re.MULTILINE)
+_EXTENSION = re.compile(  # what common renderers add to a paragraph's syntax
+    rf"""
+    (?P<WALL> \A\[(?:[ xX]|![A-Z]+|TOC)\](?!\S)                 # a task's box, an alert, a table of contents
+      | ^(?::::|!!!).* | ^:[ ]                                  # an admonition, a definition
+      | \{{[\#:.][^{{}}\n]{{0,200}}+\}} )                       # attributes
+  | (?P<GAP> \[\^[^\s\[\]]{{1,100}}+\](?!\() )                  # a footnote's mark
+  | (?P<WORD> \[\[[^\[\]\n]{{1,200}}+\]\](?![(\[])              # a wiki's link
+      | (?<!\w):[a-z_+-][a-z0-9_+-]{{0,40}}+:(?!\w)             # an emoji
+      | \\\([^\n]{{1,200}}?\\\) )                               # mathematics
+  | {TEMPLATE}
+    """,
+    re.VERBOSE | re.MULTILINE,
+)
+_MAY_BE_MARKUP = re.compile(
+    r"""
+    (?P<link> https?://[^\s\\`*\[\]<&$]+ )
+  | [\\`*\[\]<~$] | (?<![^\W_])_ | _(?![^\W_]) | &(?=\#?\w+;) | \{(?=[{%\#:.]) | (?<!\S)[\#:] | !$
+    """,
+    re.VERBOSE,
+)
+_STARTS_A_BLOCK = re.compile(r"^(?:\d+(?=[.)])|(?=[-+=>|(!:]))")  # or, after ], a link's target
+_KINDS = {"softbreak": Kind.WRAP, "math_inline_double": Kind.WALL}
+
+
+def translate_markdown(document: str, job: Job) -> str:
+    front_matter = match[0] if (match := _FRONT_MATTER.match(document)) else ""
+    environment: dict[str, Any] = {}
+    tokens = _parser().parse("\n" * front_matter.count("\n") + document[len(front_matter) :], environment)
+    blocks = _Blocks(job, environment.get("references", {}))
+    lines, edits = document.split("\n"), []
+    line_starts = [0, *itertools.accumulate(len(line) + 1 for line in lines)]
+    cell_end = 0
+    for parent, token in itertools.pairwise([Token("", "", 0), *tokens]):
+        if token.map and token.nesting == 1 and token.level + 1 >= MAX_DEPTH:
+            raise job.error(token.map[0] + 1, f"lists and quotations are nested past the limit of {MAX_DEPTH} levels")
+        if token.type not in ("inline", "html_block") or not token.map or not (content := token.content.strip(" \t\n")):
+            continue
+        first, is_cell = token.map[0], parent.type in ("th_open", "td_open")
+        if is_cell:
+            written = content.replace("|", r"\|")
+            start = document.index(written, max(cell_end, line_starts[first]))
+            cell_end = end = start + len(written)
+            is_inside_line = "|" in document[max(line_starts[first], start - 80) : start]
+        else:
+            own_lines = content.split("\n")
+            first = next(index for index in range(*token.map) if own_lines[0] in lines[index])
+            last = first + len(own_lines) - 1
+            start = line_starts[first] + lines[first].rindex(own_lines[0])
+            end = line_starts[last] + lines[last].rindex(own_lines[-1].strip(" \t")) + len(own_lines[-1].strip(" \t"))
+            is_inside_line = parent.type == "heading_open" and parent.markup.startswith("#")
+        output = blocks.translate(token, content, first + 1, is_inside_line)
+        if output != content and is_cell:
+            edits.append((start, end, output.replace("|", r"\|") + " " * output.endswith("\\")))
+        elif output != content:
+            edits.append((start, end, output.replace("\n", "\n" + _margin(own_lines[1:], lines[first + 1 : last + 1]))))
+    parts, position = [], 0
+    for start, end, output in edits:
+        parts += [document[position:start], output]
+        position = end
+    return "".join([*parts, document[position:]])
+
+
+def _margin(own_lines: Sequence[str], lines: Sequence[str]) -> str:
+    """What the lists and quotations around a block put before its later lines."""
+    for own, line in zip(own_lines, lines, strict=True):
+        if own.strip():
+            text = own.lstrip(" ")  # The parser may have turned a part of a tab into spaces.
+            margin = line[: line.rindex(text)].expandtabs(4)
+            return margin[: len(margin) - (len(own) - len(text))]
+    return ""
+
+
+class _Blocks:
+    """Translates the blocks of one document, in order."""
+
+    def __init__(self, job: Job, references: dict[str, Any]) -> None:
+        self._job, self._references, self._page = job, references, Page(job)
+
+    def translate(self, block: Token, content: str, line: int, is_inside_line: bool) -> str:
+        if block.type == "html_block":
+            return self._page.translate(content, line)
+        with self._page.paragraph():
+            return self._translate_inline(block.children or [], line, "# " if is_inside_line else "") or content
+
+    def _translate_inline(self, tokens: Sequence[Token], line: int, frame: str, is_label: bool = False) -> str | None:
+        """The first spelling of the translation that, after `frame`, is parsed as it is meant."""
+        pieces = translate_pieces(list(self._read(tokens, line)), line, self._job)
+        if all(piece.kind is not Kind.TRANSLATION for piece in pieces):
+            return _write(pieces, escapes=False, uses_html=False)
+        if is_label:  # It becomes an attribute, in which tags would show.
+            pieces = [piece for piece in pieces if piece.name not in ("em", "strong", "s")]
+        needs_escapes = is_label or not any(piece.is_prose for piece in pieces)
+        for escapes, uses_html in ((needs_escapes, False), (True, False), (True, True)):
+            output = _write(pieces, escapes, uses_html)
+            if self._parsed_outline(frame + output) == _outline(pieces):
+                return output
+        log.warning(f"line {line} is left as it is, since Markdown cannot express its translation")
+        return None
+
+    def _parsed_outline(self, markdown: str) -> str | None:
+        tokens = _parser().parse(markdown, {"references": collections.ChainMap({}, self._references)})
+        if len(tokens) != 3 or (tokens[0].type == "heading_open") != markdown.startswith("# "):
+            return None
+        return _outline(list(_Blocks(UNCHANGED, self._references)._read(tokens[1].children or [], 1)))
+
+    def _read(self, tokens: Sequence[Token], line: int) -> Iterator[Piece]:
+        for token in tokens:
+            source = token.meta.get("source", token.markup or token.content)
+            if token.type in ("text", "text_special"):
+                yield from [self._page.hide(Piece(Kind.TEXT, source, token.content))] if source else []
+            elif token.type == "html_inline":
+                yield from self._page.read(source, line)
+            elif token.type == "hardbreak":
+                yield from (Piece(Kind.GAP, source, name="br"), SPACE)
+            elif token.type == "image":
+                label = self._translate_inline(token.children or [], line, "# ", is_label=True) or token.content
+                yield Piece(Kind.GAP, f"![{label}{_link_end(source[2 + len(token.content) :], token.content, label)}")
+            elif token.type == "link_open":
+                yield Piece(Kind.OPEN, "[", name="link")
+            elif token.type == "link_close":
+                yield Piece(Kind.CLOSE, source, name="link", label=token.meta["label"])
+            elif token.nesting:
+                yield Piece(Kind.OPEN if token.nesting > 0 else Kind.CLOSE, source, name=token.tag)
+            else:
+                yield Piece(token.meta.get("kind") or _KINDS.get(token.type, Kind.WORD), source)
+            line += source.count("\n")
+
+
+def _outline(pieces: Sequence[Piece]) -> str:
+    """What is equal for two spellings of the same text and markup."""
+    marks = (piece.text or f"\0{piece.kind.name} {piece.name}\0" for piece in pieces if piece.kind is not Kind.WRAP)
+    return "".join("".join(marks).split())
+
+
+def _write(pieces: Sequence[Piece], escapes: bool, uses_html: bool) -> str:
+    """`uses_html` is for where Markdown's own marks fail, as `*` does between a letter and a comma."""
+    parts: list[str] = []
+    link_start, before = 0, "\n"  # `before` is the last character but for spaces
+    for piece in pieces:
+        source = piece.source
+        if piece.kind is Kind.TRANSLATION:
+            source = piece.text.lstrip(" ") if before == "\n" else piece.text
+            source = _escape(source, is_at_start=before in "\n]") if escapes else source
+        elif piece.name == "link" and piece.kind is Kind.OPEN:
+            link_start = len(parts) + 1
+        elif piece.name == "link":
+            source = _link_end(source, piece.label, "".join(parts[link_start:]))
+        elif uses_html and piece.name and not source.startswith("<"):
+            source = f"</{piece.name}>" if piece.kind is Kind.CLOSE else f"<{piece.name}>"
+        parts.append(source)
+        before = source.rstrip(" \t")[-1:] or before
+    return "".join(parts)
+
+
+def _escape(text: str, is_at_start: bool) -> str:
+    text = _MAY_BE_MARKUP.sub(lambda found: found["link"] or f"\\{found[0]}", text)
+    return _STARTS_A_BLOCK.sub(r"\g<0>\\", text) if is_at_start else text
+
+
+def _link_end(end: str, label: str, text: str) -> str:
+    """`[label]` and `[label][]` find their target by their text, so they become `[text][label]`."""
+    return f"][{label}]" if end in ("]", "][]") and text != label else end
+
+
+@functools.cache
+def _parser() -> MarkdownIt:
+    """A parser whose inline tokens tell their source, which markdown-it's own do not."""
+    parser = MarkdownIt("commonmark", {"maxNesting": MAX_DEPTH, "strikethrough_single_tilde": True})
+    parser.enable(["table", "strikethrough"]).use(footnote_plugin, inline=False, move_to_end=False)
+    parser.use(dollarmath_plugin, allow_space=False, allow_digits=False, allow_blank_lines=False, double_inline=True)
+    parser.disable(["text_join", "footnote_ref"])
+    ruler = parser.inline.ruler
+    ruler.before("escape", "extension", _extension)
+    for name, rule in zip(ruler.get_active_rules(), ruler.getRules(""), strict=True):
+        if name not in ("text", "emphasis", "strikethrough"):
+            ruler.at(name, _noting_source(rule))
+    return parser
+
+
+def _extension(state: StateInline, silent: bool) -> bool:
+    if not (match := _EXTENSION.match(state.src, state.pos, state.posMax)):
+        return False
+    if not silent:
+        state.push("extension", "", 0).meta["kind"] = (
+            Kind[match.lastgroup] if match.lastgroup else template_kind(match[0])
+        )
+    state.pos = match.end()
+    return True
+
+
+def _noting_source(rule: RuleFuncInlineType) -> RuleFuncInlineType:
+    def noting(state: StateInline, silent: bool) -> bool:
+        start, count = state.pos, len(state.tokens)
+        if not rule(state, silent):
+            return False
+        if len(state.tokens) == count:
+            return True
+        token = state.tokens[-1]
+        if token.markup == "autolink":
+            state.tokens[-3:] = [token := Token("autolink", "", 0)]
+        elif token.type == "link_close":
+            end = parseLinkLabel(state, start)
+            token.meta["label"], start = state.src[start + 1 : end], end
+        elif state.src[start] == "\n":  # The parser has dropped the spaces before it.
+            while start and state.src[start - 1] == " ":
+                start -= 1
+        token.meta["source"] = state.src[start : state.pos]
+        return True
+
+    return noting

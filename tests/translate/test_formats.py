@@ -1,0 +1,402 @@
+"""Documents. What is written is read by other parsers than the adapters', or by the same with other settings."""
+
+import gettext
+import html
+import logging
+import random
+import re
+
+import lxml.html
+import polib
+import pytest
+import srt
+import webvtt
+from markdown_it import MarkdownIt
+from mdit_py_plugins.dollarmath import dollarmath_plugin
+from mdit_py_plugins.footnote import footnote_plugin
+from mdit_py_plugins.front_matter import front_matter_plugin
+
+import t2t_jax
+from t2t_jax import InputError
+from t2t_jax.data.datasets.demo import demo_pairs
+from t2t_jax.translate.formats.document import ADAPTERS, rewrite
+from t2t_jax.translate.formats.pieces import Job
+from tests.support import slow
+
+WORDS = ("cat", "Dog", "sees", "house.", "big,", "Über", "runs!")
+PROSE = re.compile("cat|Dog|sees|house|big|Über|runs")  # In the random documents, code has other words.
+HOSTILE = [
+    "<",
+    "<b>",
+    "</p>",
+    "&",
+    "&amp;",
+    "|",
+    '"',
+    "'",
+    "*",
+    "**x**",
+    "_y_",
+    "#",
+    "1.",
+    "-",
+    ">",
+    "\n\n",
+    "-->",
+    "`",
+]
+HOSTILE += ["[a](b)", "[ref]", "]", "\\", "~~z~~", "$m$", "===", "<!--", "!", "00:00:01,000 --> 00:00:02,000"]
+
+
+def translate(text, format, function, target="de"):
+    return rewrite(text, format, Job(lambda segment, _: function(segment), "file", "en", target))
+
+
+def shout(segment):
+    return re.sub(r"<[^<>]*>|([^<>]+)", lambda part: part[0].upper() if part[1] else part[0], segment)
+
+
+def segments(text, format):
+    seen = []
+    rewrite(text, format, Job(lambda segment, line: seen.append((line, segment)) or segment))
+    return seen
+
+
+def words(rng, *patterns, depth=2):
+    """Random prose, some of it inside `patterns`, each at most once on a path."""
+    parts = [rng.choice(WORDS)]
+    for _ in range(rng.randrange(4)):
+        pattern = rng.choice([*patterns, "@", "@"]) if depth else "@"
+        inner = (
+            words(rng, *(each for each in patterns if each[0] != pattern[0] or each[0] == "<"), depth=depth - 1)
+            if depth
+            else "cat"
+        )
+        parts += [pattern.replace("@", inner), rng.choice(WORDS)]
+    return " ".join(parts)
+
+
+def markdown(rng):
+    def line(*more):
+        marks = ("*@*", "**@**", "_@_", "~~@~~", "[@](u_r_l 'tip')", "[@][ref]", "[cat]", "[cat][]", "![@](i.png)")
+        return words(rng, *marks, "`a*b`", "$x_1$", "<b>@</b>", "<https://a.org>", "[^n]", "&lt;", r"\*", *more)
+
+    def block(depth):
+        def inside(first, later):
+            return first + "\n\n".join(block(depth - 1) for _ in range(rng.randint(1, 2))).replace("\n", "\n" + later)
+
+        kinds = [
+            lambda: line("\n@", "  \n@", "\\\n@"),
+            lambda: f"## {line()} ##",
+            lambda: f"{line()}\n===",
+            lambda: f"| {line()} | `a\\|b` {line()} |\n|---|--:|\n{line()} | 1",
+            lambda: f"- [x] {line()}\n- [ ] {line()}",
+            lambda: "```py\nlet it be\n```",
+            lambda: "$$\nx + y\n$$",
+            lambda: f'<div title="cat">\n  {words(rng, "<i>@</i>")}\n<pre>\n  let it\n</pre></div>',
+        ]
+        containers = [lambda: inside("> ", "> "), lambda: inside("1. ", "   "), lambda: inside("*\t", "\t")]
+        return rng.choice(kinds + containers * depth)()
+
+    body = "\n\n".join(block(2) for _ in range(3))
+    return f"---\nkey: value\n---\n{body}\n\n[ref]: /r\n[cat]: /c\n\n[^n]: {words(rng)}\n"
+
+
+def page(rng):
+    def line():
+        tags = ("<b>@</b>", "<A href=x title='cat'>@</A>", '<img alt="@">'.replace("@", words(rng)), "<br>", "\n  @")
+        return words(rng, *tags, "<code>a &lt; b</code>", "<span translate=no>let it</span>", "&amp;", "<!-- be -->")
+
+    blocks = ["<p>@", "<ul><li>@<li translate=no>let it<li>@</ul>", "<table><tr><td>@<td>@</table>", "<h1>@</h1>"]
+    blocks += ["<pre>let\n it</pre>", "<script>a<b && '<p>x'</script>", "<div>@<svg><text>be</text></svg></div>"]
+    blocks += ["<input placeholder=cat>", "<style>p>a{}</style>"]
+    body = re.sub("@", lambda _: line(), "\n".join(rng.choices(blocks, k=4)))
+    return rng.choice([f"<!DOCTYPE html>\n<meta charset=utf-8><title>{words(rng)}</title>\n{body}\n", f"<hr>{body}"])
+
+
+def cue(rng, *starts):
+    lines = ["@", "@\n@", "- @\n- @", *(f"{start}@" for start in starts)]
+    return re.sub("@", lambda _: words(rng, "<i>@</i>", "<b>@</b>"), rng.choice(lines))
+
+
+def subrip(rng):
+    return "\n".join(f"{n}\n00:00:0{n},000 --> 00:00:0{n},900\n" + cue(rng, r"{\an8}") + "\n" for n in range(1, 5))
+
+
+def vtt(rng):
+    cues = [f"id{n}\n00:0{n}.000 --> 00:0{n}.900 line:0\n{cue(rng, '<v Ann>', '&lt; ')}\n" for n in range(4)]
+    return "\n".join(["WEBVTT - let it\n", "STYLE\n::cue { color: red }\n", "REGION\nid:be\n", "NOTE be\n", *cues])
+
+
+def catalog(rng):
+    entries = [
+        'msgid "@"\nmsgstr ""',
+        '#: a.c:1\n#, c-format\nmsgctxt "be"\nmsgid ""\n"@\\n"\n"@ \\"%s\\"\\n"\nmsgstr ""',
+        'msgid "@"\nmsgid_plural "@"\nmsgstr[0] "alt"\nmsgstr[1] ""',
+        '#, fuzzy\n#| msgid "be"\nmsgid "@"\nmsgstr   "alt"',
+        '#~ msgid "let it"\n#~ msgstr ""',
+    ]
+    body = re.sub("@", lambda _: words(rng), "\n\n".join(rng.choices(entries, k=4)))
+    return f'# be\nmsgid ""\nmsgstr ""\n"Language: de\\n"\n\n{body}\n'
+
+
+READER = MarkdownIt().enable(["table", "strikethrough"]).use(front_matter_plugin).use(footnote_plugin)
+READER.use(dollarmath_plugin, allow_space=False)
+
+
+def read_html(text):
+    """The structure, and the text."""
+    root = lxml.html.document_fromstring(text)
+    prose = [
+        node.attrib.pop(key) for node in root.iter("*") for key in ("alt", "title", "placeholder") if node.get(key)
+    ]
+    code = [node.text_content() for node in root.xpath("//code|//pre|//script|//style|//svg|//*[@translate]")]
+    tree = [(node.tag, dict(node.attrib), len(node)) for node in root.iter()]
+    return [tree, code, len(prose)], " ".join([*root.itertext(), *prose])
+
+
+def read_cues(cues, unescape):
+    tags = r"</?[ibv]\b[^>]*>|\{\\an8\}"
+    return [(times, re.findall(tags, text)) for *times, text in cues], unescape(
+        " ".join(re.sub(tags, "", cue[-1]) for cue in cues)
+    )
+
+
+def read_vtt(text):
+    file = webvtt.from_string(text)
+    structure, prose = read_cues([(c.identifier, c.start, c.end, c.settings, c.raw_text) for c in file], html.unescape)
+    return [structure, text.partition("id0")[0]], prose
+
+
+def read_po(text):
+    file = polib.pofile(text)
+    texts = [each for entry in file if not entry.obsolete for each in entry.msgstr_plural.values() or [entry.msgstr]]
+    entries = [(e.msgctxt, e.msgid, e.msgid_plural, e.flags, e.occurrences, e.obsolete, *e.msgstr_plural) for e in file]
+    return [file.metadata, entries, texts.count("alt")], " ".join(texts)
+
+
+FORMATS = {
+    "markdown": (markdown, lambda text: read_html(READER.render(text))),
+    "html": (page, read_html),
+    "srt": (subrip, lambda text: read_cues([(c.index, c.start, c.end, c.content) for c in srt.parse(text)], str)),
+    "vtt": (vtt, read_vtt),
+    "po": (catalog, read_po),
+}
+
+
+@pytest.mark.parametrize("seeds", [range(4), *slow(range(4, 60))], ids=["few", "many"])
+@pytest.mark.parametrize("format", ADAPTERS)
+def test_only_prose_changes_and_a_translation_stays_text(format, seeds):
+    make, read = FORMATS[format]
+    for seed in seeds:
+        rng = random.Random(seed)
+        document = make(rng).replace("\n", rng.choice(["\n", "\r\n"]))
+        same = translate(document, format, str)
+        if format == "po":  # A copy of each msgid is what is filled in.
+            assert translate(same, format, shout) == same
+            assert set(document.splitlines()) - set(same.splitlines()) <= {'msgstr ""', 'msgstr[1] ""'}
+        else:
+            assert same == document
+        structure, text = read(same)
+
+        new_structure, new_text = read(translate(document, format, lambda line: PROSE.sub("Wort", line)))
+        assert new_structure == structure, seed
+        assert new_text.split() == PROSE.sub("Wort", text).split(), seed
+
+        for marks in rng.sample(HOSTILE, 4):
+            words = rng.choice([f"{marks} Wort {marks}", f"{marks}Wort{marks} ", f"Wort {marks}"])
+            new_structure, new_text = read(
+                translate(document, format, lambda line, words=words: PROSE.sub(lambda _: words, line))
+            )
+            assert new_structure == structure, (seed, words)
+            expected = PROSE.sub(lambda _, words=words: words, text)
+            assert "".join(new_text.replace("\u2060", "").split()) == "".join(expected.split()), (seed, words)
+
+
+@pytest.mark.parametrize(
+    ("format", "document", "expected"),
+    [
+        ("markdown", "+++\na = 1\n+++\nA **big\ndog** &amp; `x` run.", [(4, "A <g1>big dog</g1> & <x2/> run.")]),
+        (
+            "markdown",
+            "> [!NOTE]\n> Look here.\n> Stay[^1].\n\n- [ ] Go",
+            [(2, "Look here."), (3, "Stay<x1/>."), (5, "Go")],
+        ),
+        ("markdown", ":::tip\nGo {{ a_b }} :+1:\n:::\n# Stay {#id}", [(2, "Go <x1/> <x2/>"), (4, "Stay")]),
+        ("markdown", '<div translate="no">\n\nKeep\n\n</div>\n\nA <kbd>Ctrl\n\nGo', [(7, "A"), (9, "Go")]),
+        ("markdown", "\f\nIt is $5 or $6", [(2, "It is $5 or $6")]),
+        (
+            "html",
+            "<nav><a>Home</a> | <a>Help</a></nav>\n<h1>It&#39;s<a>¶</a></h1>",
+            [(1, "Home"), (1, "Help"), (2, "It's")],
+        ),
+        ("html", "<p>One<br>Two and<br>three <b>&lt;g1></b>", [(1, "One"), (1, "Two and<x1/> three <g2><x3/></g2>")]),
+        ("html", "<p translate=no>Keep <i translate=yes>Go</i><p>Stay", [(1, "Go"), (1, "Stay")]),
+        ("html", "<textarea placeholder=Go>Keep</textarea><input value=Keep><b class=notranslate>Keep", [(1, "Go")]),
+        ("html", "<p>这是一\n只狗</p>", [(1, "这是一只狗")]),
+        ("srt", "1\n0:0:1,0 --> 0:0:2,0\n<i>Yesterday</i>\n<i>I ran.</i>", [(3, "Yesterday I ran.")]),
+        (
+            "srt",
+            "1\n0:0:1,0 --> 0:0:2,0\n{\\an8}- Go\n-Stay\n2\n0:0:3,0 --> 0:0:4,0\n\n♪ La ♪",
+            [(3, "Go"), (4, "Stay"), (8, "La")],
+        ),
+        ("vtt", "WEBVTT\n\n00:01.000 --> 00:02.000\n<v Ann>Tom &amp;\nJerry</v>", [(4, "Tom & Jerry")]),
+        ("po", 'msgid "A \\"b\\"\\nand c\\nSize:\\t%d\\n"\nmsgstr ""', [(1, 'A "b" and c'), (1, "Size:"), (1, "%d")]),
+    ],
+)
+def test_the_model_sees_whole_sentences_in_plain_characters(format, document, expected):
+    assert segments(document, format) == expected
+
+
+@pytest.mark.parametrize(
+    ("document", "translation", "expected"),
+    [
+        ("Go", "a_b * 2 < 3 & https://a.org/~x_", "a_b * 2 < 3 & https://a.org/~x_"),
+        ("Go", "1. Mai *x* 2020.", r"1\. Mai \*x\* 2020."),
+        ("# Go", "1. Mai", "# 1. Mai"),
+        ("a|b\n-|-", "x|y", "x\\|y|x\\|y\n-|-"),
+        ("[Go] on\n\n[go]: /", "<g1>Los</g1> jetzt", "[Los][Go] jetzt\n\n[go]: /"),
+        ("_Go_ on", "<g1>Los</g1>gehen", "<em>Los</em>gehen"),
+        ("Go  \non", "Los<x1/>", "Los<br>"),
+        ("> - A big\n>   red dog", "Ein großer roter Hund", "> - Ein großer\n>   roter Hund"),
+        ("Go", "", "Go"),
+    ],
+)
+def test_markdown_gets_escapes_only_where_it_needs_them(document, translation, expected):
+    assert translate(document, "markdown", lambda _: translation) == expected
+
+
+def test_what_markdown_cannot_express_is_left_with_a_warning(caplog):
+    with caplog.at_level(logging.WARNING):
+        assert translate("\n`a` or `b`", "markdown", lambda _: "Oder <x1/><x2/>") == "\n`a` or `b`"
+    assert "line 2 is left" in caplog.text
+
+
+def test_a_page_states_its_new_language_and_charset():
+    document = '<html lang=en><meta charset="latin1"><p lang="en-US">go <q lang=fr>non</q>'
+    assert (
+        translate(document, "html", shout) == '<html lang="de"><meta charset="utf-8"><p lang="de">GO <q lang=fr>non</q>'
+    )
+    assert translate(document, "html", str) == document
+    assert translate("<title>Go</title>", "html", lambda _: "Tür") == "<title>T&#252;r</title>"
+    assert translate("<p>Go", "html", lambda _: "Tür") == "<p>Tür"
+
+
+def test_a_cue_is_wrapped_again_and_its_times_keep_their_order():
+    start = "WEBVTT\n\n00:01.000 --> 00:09.000\n"
+    assert translate(f"{start}<i>a b</i>\n<i>c d</i>", "vtt", lambda _: "e f g h") == f"{start}<i>e f</i>\n<i>g h</i>"
+    swapped = translate(f"{start}a <00:02.000>b <00:03.000>c", "vtt", lambda _: "a <x2/>c <x1/>b")
+    assert swapped == f"{start}a <00:02.000>c <00:03.000>b"
+
+
+TEMPLATE = r"""msgid ""
+msgstr ""
+"Language: \n"
+"Content-Type: text/plain; charset=CHARSET\n"
+"Plural-Forms: nplurals=INTEGER; plural=EXPRESSION;\n"
+
+msgid "one file"
+msgid_plural "%d files"
+msgstr[0] ""
+msgstr[1] ""
+"""
+
+
+@pytest.mark.parametrize(
+    ("language", "forms"), [("de", ["ONE FILE", "%D FILES"]), ("ru", ["%D FILES"] * 3), ("ja", ["%D FILES"])]
+)
+def test_a_template_gets_the_plural_forms_of_its_language(language, forms, tmp_path):
+    polib.pofile(translate(TEMPLATE, "po", shout, language)).save_as_mofile(tmp_path / "mo")
+    with (tmp_path / "mo").open("rb") as file:
+        loaded = gettext.GNUTranslations(file)
+    assert (loaded.info()["language"], loaded.charset()) == (language, "UTF-8")
+    assert list(polib.mofile(tmp_path / "mo")[0].msgstr_plural.values()) == forms
+    assert loaded.ngettext("one file", "", 5) == "%D FILES"
+
+
+def test_a_message_keeps_its_escapes_and_stays_a_valid_format_string():
+    assert translate('msgid "\\033[1m go \\\\a"\nmsgstr ""', "po", shout).endswith('msgstr "\\033[1m GO \\\\a"')
+    document = '#, c-format\nmsgid "half"\nmsgstr ""'
+    assert translate(document, "po", lambda _: "50 %") == document
+
+
+CUE = "1\n00:00:01,000 --> 00:00:02,000\nGo\n\n"
+
+
+@pytest.mark.parametrize(
+    ("format", "document", "line"),
+    [
+        ("markdown", "Go\n\n" + "> " * 100 + "Stay", 3),
+        ("markdown", "Go\n\0", 2),
+        ("html", "<p>Go\n<!-- Stay", 2),
+        ("html", '<p>Go\n\n<a href="x>Stay</a>', 3),
+        ("srt", "\nGo\n" + CUE, 2),
+        ("srt", CUE + "2\n00:00:03,000 -> 00:00:04,000\nStay", 5),
+        ("srt", CUE + "2\nStay", 5),
+        ("srt", CUE + "00:00:03,000 --> 00:0", 5),
+        ("vtt", CUE, 1),
+        ("vtt", "WEBVTT\n\nid\n00:01.000 --> soon\nGo", 4),
+        ("vtt", "WEBVTT\n\n00:01.000 --> 00:02.000\nGo\n\nStay", 6),
+        ("po", 'msgid "a"\nmsgstr ""\n\nmsgid "b\nmsgstr ""', 4),
+        ("po", 'msgid "a"\nmsgstr ""\n\nmsgid "b"', 4),
+        ("po", 'msgid "a"\n\n#: x\nmsgid "b"\nmsgstr ""', 1),
+        ("po", 'msgid "a"\nmsgid_plural "b"\nmsgstr ""', 1),
+        ("po", TEMPLATE.replace("EXPRESSION", "n +"), 1),
+        ("po", TEMPLATE.replace("Language: ", "Language: fr"), 1),
+    ],
+)
+def test_a_malformed_document_is_refused_with_its_line(format, document, line):
+    with pytest.raises(InputError, match=f"^file, line {line}: "):
+        translate(document, format, shout)
+
+
+@pytest.mark.parametrize("format", ADAPTERS)
+@pytest.mark.parametrize("document", ["", "\n", "\ufeff \r\n"])
+def test_an_empty_document_stays_empty(format, document):
+    assert translate(document, format, shout) == document
+
+
+SOURCE = demo_pairs("test")[0][0]
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding", "document"),
+    [
+        ("a.MD", "utf-8", "# @\n\n```\nThe cat.\n```"),
+        ("a.srt", "utf-16", "1\r\n00:00:01,000 --> 00:00:02,000\r\n@\r\n"),
+        ("a.htm", "cp1252", "<html><meta charset=windows-1252><!-- é -->@"),
+    ],
+)
+def test_the_command_goes_by_the_suffix_and_writes_utf8(name, encoding, document, cli, trained, translator, tmp_path):
+    (tmp_path / name).write_bytes(document.replace("@", SOURCE).encode(encoding))
+    cli("translate", trained, "--input", tmp_path / name, "--output", tmp_path / "out")
+    expected = document.replace("@", translator.translate([SOURCE])[0]).replace("windows-1252", "utf-8")
+    assert (tmp_path / "out").read_bytes() == expected.encode("utf-8-sig" if encoding == "utf-16" else "utf-8")
+
+
+def test_the_command_refuses_what_it_would_destroy_and_writes_nothing(cli, trained, tmp_path):
+    def run(name, *flags, status=2):
+        (tmp_path / name).write_text(SOURCE)
+        return cli(
+            "translate", trained, "--input", tmp_path / name, "--output", tmp_path / "out", *flags, status=status
+        ).err
+
+    for name in ("a.csv", "a.tsv", "a.json", "a.xml.gz"):
+        assert "--format text" in run(name)
+    for flag in ("--nbest=2", "--jsonl", "--details", "--prefix=a", "--split=long", "--corpus-format=text"):
+        assert flag.partition("=")[0] in run("a", "--format=html", flag)
+    assert "a.srt, line 1: expected a cue" in run("a.srt")
+    assert not (tmp_path / "out").exists()
+    run("a.csv", "--format", "text", status=0)
+
+
+def test_python_refuses_what_the_command_does(translator):
+    for format, options in (("rst", {}), ("html", {"nbest": 2}), ("html", {"details": True})):
+        with pytest.raises(InputError):
+            t2t_jax.translate_document(translator, "Go", format, **options)
+
+
+def test_a_warning_names_the_line_of_the_document(translator, caplog):
+    with caplog.at_level(logging.WARNING):
+        t2t_jax.translate_document(translator, f"<hr>\n\n<p>{'the dog ' * 200}", "html")
+    assert "in pieces: line 3" in caplog.text
