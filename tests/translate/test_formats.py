@@ -259,16 +259,16 @@ def test_the_model_sees_whole_sentences_in_plain_characters(format, document, ex
         ("_Go_ on", "<g1>Los</g1>gehen", "<em>Los</em>gehen"),
         ("Go  \non", "Los<x1/>", "Los<br>"),
         ("> - A big\n>   red dog", "Ein großer roter Hund", "> - Ein großer\n>   roter Hund"),
-        ("Go", "", "Go"),
     ],
 )
 def test_markdown_gets_escapes_only_where_it_needs_them(document, translation, expected):
     assert translate(document, "markdown", lambda _: translation) == expected
 
 
-def test_what_markdown_cannot_express_is_left_with_a_warning(caplog):
+@pytest.mark.parametrize("translation", ["Oder <x1/><x2/>", "<x1/> <x2/>", "<x1/> oder", "<x1/> oder </g1> <x2/>"])
+def test_a_translation_that_would_change_the_markup_is_left_out_with_a_warning(translation, caplog):
     with caplog.at_level(logging.WARNING):
-        assert translate("\n`a` or `b`", "markdown", lambda _: "Oder <x1/><x2/>") == "\n`a` or `b`"
+        assert translate("\n`a` or `b`", "markdown", lambda _: translation) == "\n`a` or `b`"
     assert "line 2 is left" in caplog.text
 
 

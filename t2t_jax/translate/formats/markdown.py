@@ -6,7 +6,6 @@ Whether a character is markup depends on all around it, so a translation is pars
 import collections
 import functools
 import itertools
-import logging
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -22,7 +21,6 @@ from mdit_py_plugins.footnote import footnote_plugin
 from t2t_jax.translate.formats.html import TEMPLATE, Page, template_kind
 from t2t_jax.translate.formats.pieces import SPACE, UNCHANGED, Job, Kind, Piece, translate_pieces
 
-log = logging.getLogger(__name__)
 MAX_DEPTH = 40  # A quotation counts once, and a list twice.
 
 _FRONT_MATTER = re.compile(r"(?:--- *\n(?!\n)(?:.*\n)*?(?:---|\.\.\.)|\+\+\+ *\n(?:.*\n)*?\+\+\+) *$", re.MULTILINE)
@@ -122,7 +120,7 @@ class _Blocks:
             output = _write(pieces, escapes, uses_html)
             if self._parsed_outline(frame + output) == _outline(pieces):
                 return output
-        log.warning(f"line {line} is left as it is, since Markdown cannot express its translation")
+        self._job.warn(line, "is left as it is, since Markdown cannot express its translation")
         return None
 
     def _parsed_outline(self, markdown: str) -> str | None:

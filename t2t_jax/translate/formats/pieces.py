@@ -6,12 +6,15 @@ In such a line, `<g1>…</g1>` stands for markup around words, and `<x2/>` for a
 import bisect
 import enum
 import itertools
+import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from t2t_jax.base.errors import InputError
 from t2t_jax.translate.sentences import UNSPACED_LETTERS, WIDE_PUNCTUATION
+
+log = logging.getLogger(__name__)
 
 _TAG = r"</?g\d+>|<x\d+/>"
 _LIKE_A_TAG = r"</?[A-Za-z][^<>]{0,200}>"
@@ -30,6 +33,9 @@ class Job(NamedTuple):
 
     def error(self, line: int, cause: str) -> InputError:
         return InputError(f"{self.name}, line {line}: {cause}")
+
+    def warn(self, line: int, what: str) -> None:
+        log.warning(f"line {line} {what}")
 
 
 UNCHANGED = Job(lambda segment, _: segment)
@@ -161,8 +167,12 @@ def _translate_run(run: Sequence[Piece], line: int, job: Job) -> Sequence[Piece]
     wrapped, markup, wraps = _with_tags(units[first : last + 1])
     spaced = re.sub(f"(?<={_UNSPACED})\n(?={_UNSPACED})", "", wrapped).replace("\n", " ")
     segment = spaced.strip()
-    translation = _CONTROLS.sub(" ", job.translate(segment, line + _count_lines(before))).strip()
-    if translation == segment or not re.sub(_TAG, "", translation).strip():
+    line += _count_lines(before)
+    translation = _CONTROLS.sub(" ", job.translate(segment, line)).strip()
+    if not re.sub(_TAG, "", translation).strip() or _nesting(translation) != _nesting(segment):
+        job.warn(line, "is left as it is, since its translation is empty or has lost its markup")
+        return run
+    if translation == segment:
         return run
     margin, _, end = spaced.partition(segment)
     output = before
@@ -170,7 +180,7 @@ def _translate_run(run: Sequence[Piece], line: int, job: Job) -> Sequence[Piece]
         if part == "\n":
             output.append(next(wraps))
         elif part:
-            output += markup.pop(part, None) or [Piece(Kind.TRANSLATION, "", part)]
+            output += markup.get(part, [Piece(Kind.TRANSLATION, "", part)])
     return output + after
 
 
@@ -226,6 +236,18 @@ def _with_tags(units: Sequence[Sequence[Piece]]) -> tuple[str, dict[str, Sequenc
             else:
                 parts.append(tag(f"</g{opened.pop()}>" if kind is Kind.CLOSE else f"<x{next(numbers)}/>", unit))
     return "".join(parts), markup, iter(wraps)
+
+
+def _nesting(segment: str) -> list[tuple[str, str]]:
+    """Each tag with the pair that it is in or that it closes, in no particular order."""
+    found, opened = [], [""]
+    for tag in re.findall(_TAG, segment):
+        found.append((tag, opened[-1]))
+        if tag.startswith("<g"):
+            opened.append(tag)
+        elif tag.startswith("</") and len(opened) > 1:
+            opened.pop()
+    return sorted(found)
 
 
 def _wrap_like(source: str, translation: str) -> str:

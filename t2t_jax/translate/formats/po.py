@@ -1,7 +1,6 @@
 """gettext's catalogues and templates. polib reads each entry, and only its empty `msgstr` lines are written."""
 
 import gettext
-import logging
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -13,8 +12,6 @@ from babel.messages.plurals import get_plural
 from t2t_jax.base.languages import language_code
 from t2t_jax.corpus.po import entries
 from t2t_jax.translate.formats.pieces import Job, Kind, Piece, scan, translate_pieces, write
-
-log = logging.getLogger(__name__)
 
 _IN_MESSAGE = re.compile(
     r"(?P<newline>\n)(?=\w)|(?P<layout>[\0-\x1f]+| {3,})"
@@ -106,7 +103,7 @@ def _fill(entry: Any, msgid: str, msgstr: str, plurals: _Plurals, line: int, job
         pieces = _pieces(source, msgid)
         text = write(translate_pieces(pieces, line, job), polib.escape)
         if is_format and _directive_signs(text) != _directive_signs(source):
-            log.warning(f"line {line} is left empty, since its translation would not be the same format string")
+            job.warn(line, "is left empty, since its translation would not be the same format string")
             text = ""
         rows = re.split(r"(?<=\\n)(?=.)", text)
         return f"{keyword} " + "\n".join(f'"{row}"' for row in (["", *rows] if len(rows) > 1 else rows))
