@@ -364,13 +364,13 @@ SOURCE = demo_pairs("test")[0][0]
     [
         ("a.MD", "utf-8", "# @\n\n```\nThe cat.\n```"),
         ("a.srt", "utf-16", "1\r\n00:00:01,000 --> 00:00:02,000\r\n@\r\n"),
-        ("a.htm", "cp1252", "<html><meta charset=windows-1252><!-- é -->@"),
+        ("a.htm", "cp1252", "<html><meta charset=latin1><!-- “é” -->@"),
     ],
 )
 def test_the_command_goes_by_the_suffix_and_writes_utf8(name, encoding, document, cli, trained, translator, tmp_path):
     (tmp_path / name).write_bytes(document.replace("@", SOURCE).encode(encoding))
     cli("translate", trained, "--input", tmp_path / name, "--output", tmp_path / "out")
-    expected = document.replace("@", translator.translate([SOURCE])[0]).replace("windows-1252", "utf-8")
+    expected = document.replace("@", translator.translate([SOURCE])[0]).replace("latin1", "utf-8")
     assert (tmp_path / "out").read_bytes() == expected.encode("utf-8-sig" if encoding == "utf-16" else "utf-8")
 
 
@@ -396,6 +396,7 @@ def test_python_refuses_what_the_command_does(translator):
             t2t_jax.translate_document(translator, "Go", format, **options)
 
 
+@pytest.mark.slow
 def test_a_warning_names_the_line_of_the_document(translator, caplog):
     with caplog.at_level(logging.WARNING):
         t2t_jax.translate_document(translator, f"<hr>\n\n<p>{'the dog ' * 200}", "html")

@@ -8,7 +8,7 @@ import functools
 import itertools
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from markdown_it import MarkdownIt
 from markdown_it.helpers import parseLinkLabel
@@ -48,46 +48,66 @@ _STARTS_A_BLOCK = re.compile(r"^(?:\d+(?=[.)])|(?=[-+=>|(!:]))")  # or, after ],
 _KINDS = {"softbreak": Kind.WRAP, "math_inline_double": Kind.WALL}
 
 
+class _Block(NamedTuple):
+    """A paragraph, a heading, a cell or some raw HTML, without the marks around it."""
+
+    token: Token
+    content: str
+    line: int
+    start: int  # in the document
+    end: int
+    is_inside_line: bool  # so that its first characters cannot start another kind of block
+    is_cell: bool = False
+    margin: str = ""  # what the lists and quotations around it put before its later lines
+
+    def written(self, content: str) -> str:
+        if self.is_cell:
+            return content.replace("|", r"\|") + " " * content.endswith("\\")
+        return content.replace("\n", "\n" + self.margin)
+
+
 def translate_markdown(document: str, job: Job) -> str:
     front_matter = match[0] if (match := _FRONT_MATTER.match(document)) else ""
     environment: dict[str, Any] = {}
     tokens = _parser().parse("\n" * front_matter.count("\n") + document[len(front_matter) :], environment)
-    blocks = _Blocks(job, environment.get("references", {}))
-    lines, edits = document.split("\n"), []
-    line_starts = [0, *itertools.accumulate(len(line) + 1 for line in lines)]
-    cell_end = 0
-    for parent, token in itertools.pairwise([Token("", "", 0), *tokens]):
-        if token.map and token.nesting == 1 and token.level + 1 >= MAX_DEPTH:
+    for token in tokens:
+        if token.map and token.level + token.nesting >= MAX_DEPTH:  # The parser skips what is deeper.
             raise job.error(token.map[0] + 1, f"lists and quotations are nested past the limit of {MAX_DEPTH} levels")
-        if token.type not in ("inline", "html_block") or not token.map or not (content := token.content.strip(" \t\n")):
-            continue
-        first, is_cell = token.map[0], parent.type in ("th_open", "td_open")
-        if is_cell:
-            written = content.replace("|", r"\|")
-            start = document.index(written, max(cell_end, line_starts[first]))
-            cell_end = end = start + len(written)
-            is_inside_line = "|" in document[max(line_starts[first], start - 80) : start]
-        else:
-            own_lines = content.split("\n")
-            first = next(index for index in range(*token.map) if own_lines[0] in lines[index])
-            last = first + len(own_lines) - 1
-            start = line_starts[first] + lines[first].rindex(own_lines[0])
-            end = line_starts[last] + lines[last].rindex(own_lines[-1].strip(" \t")) + len(own_lines[-1].strip(" \t"))
-            is_inside_line = parent.type == "heading_open" and parent.markup.startswith("#")
-        output = blocks.translate(token, content, first + 1, is_inside_line)
-        if output != content and is_cell:
-            edits.append((start, end, output.replace("|", r"\|") + " " * output.endswith("\\")))
-        elif output != content:
-            edits.append((start, end, output.replace("\n", "\n" + _margin(own_lines[1:], lines[first + 1 : last + 1]))))
+    prose = _Prose(job, environment.get("references", {}))
     parts, position = [], 0
-    for start, end, output in edits:
-        parts += [document[position:start], output]
-        position = end
+    for block in _blocks(tokens, document):
+        if (translation := prose.translate(block)) != block.content:
+            parts += [document[position : block.start], block.written(translation)]
+            position = block.end
     return "".join([*parts, document[position:]])
 
 
+def _blocks(tokens: Sequence[Token], document: str) -> Iterator[_Block]:
+    """The parser tells only on which lines a block is, so its content is looked for there."""
+    lines = document.split("\n")
+    line_starts = [0, *itertools.accumulate(len(line) + 1 for line in lines)]
+    end = 0
+    for before, token in itertools.pairwise([Token("", "", 0), *tokens]):
+        content = token.content.strip(" \t\n")
+        if token.type not in ("inline", "html_block") or not token.map or not content:
+            continue
+        if before.type in ("th_open", "td_open"):
+            written, after = content.replace("|", r"\|"), max(end, line_starts[token.map[0]])
+            start = document.index(written, after)
+            end = start + len(written)
+            yield _Block(token, content, token.map[0] + 1, start, end, "|" in document[after:start], is_cell=True)
+            continue
+        own_lines = content.split("\n")
+        first = next(index for index in range(*token.map) if own_lines[0] in lines[index])
+        last, ending = first + len(own_lines) - 1, own_lines[-1].lstrip(" ")
+        start = line_starts[first] + lines[first].rindex(own_lines[0])
+        end = line_starts[last] + lines[last].rindex(ending) + len(ending)
+        margin = _margin(own_lines[1:], lines[first + 1 : last + 1])
+        is_after_hashes = before.type == "heading_open" and before.markup.startswith("#")
+        yield _Block(token, content, first + 1, start, end, is_after_hashes, margin=margin)
+
+
 def _margin(own_lines: Sequence[str], lines: Sequence[str]) -> str:
-    """What the lists and quotations around a block put before its later lines."""
     for own, line in zip(own_lines, lines, strict=True):
         if own.strip():
             text = own.lstrip(" ")  # The parser may have turned a part of a tab into spaces.
@@ -96,17 +116,18 @@ def _margin(own_lines: Sequence[str], lines: Sequence[str]) -> str:
     return ""
 
 
-class _Blocks:
+class _Prose:
     """Translates the blocks of one document, in order."""
 
     def __init__(self, job: Job, references: dict[str, Any]) -> None:
         self._job, self._references, self._page = job, references, Page(job)
 
-    def translate(self, block: Token, content: str, line: int, is_inside_line: bool) -> str:
-        if block.type == "html_block":
-            return self._page.translate(content, line)
+    def translate(self, block: _Block) -> str:
+        if block.token.type == "html_block":
+            return self._page.translate(block.content, block.line)
         with self._page.paragraph():
-            return self._translate_inline(block.children or [], line, "# " if is_inside_line else "") or content
+            frame = "# " if block.is_inside_line else ""
+            return self._translate_inline(block.token.children or [], block.line, frame) or block.content
 
     def _translate_inline(self, tokens: Sequence[Token], line: int, frame: str, is_label: bool = False) -> str | None:
         """The first spelling of the translation that, after `frame`, is parsed as it is meant."""
@@ -127,7 +148,7 @@ class _Blocks:
         tokens = _parser().parse(markdown, {"references": collections.ChainMap({}, self._references)})
         if len(tokens) != 3 or (tokens[0].type == "heading_open") != markdown.startswith("# "):
             return None
-        return _outline(list(_Blocks(UNCHANGED, self._references)._read(tokens[1].children or [], 1)))
+        return _outline(list(_Prose(UNCHANGED, self._references)._read(tokens[1].children or [], 1)))
 
     def _read(self, tokens: Sequence[Token], line: int) -> Iterator[Piece]:
         for token in tokens:

@@ -169,10 +169,10 @@ def _translate_run(run: Sequence[Piece], line: int, job: Job) -> Sequence[Piece]
     segment = spaced.strip()
     line += _count_lines(before)
     translation = _CONTROLS.sub(" ", job.translate(segment, line)).strip()
+    if translation == segment:
+        return run
     if not re.sub(_TAG, "", translation).strip() or _nesting(translation) != _nesting(segment):
         job.warn(line, "is left as it is, since its translation is empty or has lost its markup")
-        return run
-    if translation == segment:
         return run
     margin, _, end = spaced.partition(segment)
     output = before
