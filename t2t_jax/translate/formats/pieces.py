@@ -210,7 +210,8 @@ def _is_in_sentence(unit: Sequence[Piece]) -> bool:
 def _with_tags(units: Sequence[Sequence[Piece]]) -> tuple[str, dict[str, Sequence[Piece]], Iterator[Piece]]:
     """The units as text with a line feed for each wrap; what its tags stand for; and the wraps."""
     markup: dict[str, Sequence[Piece]] = {}
-    parts, opened, wraps, numbers = [], [], [], itertools.count(1)
+    wraps: list[Piece] = []
+    parts, opened, numbers = [], [], itertools.count(1)
 
     def tag(spelling: str, pieces: Sequence[Piece]) -> str:
         markup[spelling] = pieces
