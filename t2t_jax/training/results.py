@@ -1,4 +1,4 @@
-"""What `results.json` holds: the test scores, the run's cost, and all that it takes to repeat the run."""
+"""What `results.json` holds: the scores, the run's cost, and all that it takes to repeat the run."""
 
 import importlib.metadata
 import platform
@@ -12,19 +12,25 @@ from t2t_jax import __version__
 from t2t_jax.model.cost import count_parameters, update_flops
 from t2t_jax.training.monitor import Monitor
 from t2t_jax.training.run import Run
-from t2t_jax.training.selection import FinalModel
+from t2t_jax.training.selection import FinalModel, validate_weights, with_alpha
 from t2t_jax.training.validation import score_test_set
 from t2t_jax.translate.translator import Translator
 
 LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "sentencepiece", "sacrebleu")
 
 
-def collect_results(run: Run, monitor: Monitor, final: FinalModel, test: bool) -> dict[str, Any]:
-    """Scores the test sets, unless `test` is false. All hosts must call it."""
-    progress, translator = monitor.progress, Translator(run.config, run.data.vocabulary, final.params, run.custom.model)
-    test_sets, record = run.data.sets("test") if test else [], run.record()
+def collect_results(run: Run, monitor: Monitor, final: FinalModel, alpha: float | None, test: bool) -> dict[str, Any]:
+    """Scores the model as it is stored: on validation, and unless `test` is false on the test sets.
+
+    `alpha` is the length penalty that was chosen for it, if one was. All hosts must call it.
+    """
+    translator = Translator(with_alpha(run.config, alpha), run.data.vocabulary, final.params, run.custom.model)
+    progress, test_sets, record = monitor.progress, run.data.sets("test") if test else [], run.record()
+    valid = validate_weights(run, final.params, monitor.signals, alpha) if run.data.sets("valid") else None
     scored = {each.name: score_test_set(translator, run, each, monitor.signals) for each in test_sets}
     return {
+        "valid": valid,
+        "chosen_alpha": alpha,
         "test": next((each.scores for each in scored.values()), None),
         "test_sets": {name: each.scores for name, each in scored.items()},
         "test_in_training": {each.name: run.data.report[each.key].get("in_training") for each in test_sets},

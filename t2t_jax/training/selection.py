@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from t2t_jax.config import TrainConfig
+from t2t_jax.config import Config, TrainConfig
 from t2t_jax.devices import parallel
 from t2t_jax.model.transformer import Params
 from t2t_jax.store.loading import is_candidate, last_regular, load_checkpoints, merit, rank
@@ -98,7 +98,7 @@ def resume_selection(run: Run, stored: dict[str, Any] | None, signals: Signals) 
     if steps := [step for step in saved_steps if selection.figures.get(step) == {} and step != run.first_step]:
         log.info("the validation has changed, so the kept checkpoints are scored again")
     for step in steps:
-        selection.add(step, _validate(run, load_checkpoints(work, [step], run.custom.model).params, signals))
+        selection.add(step, validate_weights(run, load_checkpoints(work, [step], run.custom.model).params, signals))
     if selection.is_outdated or steps:
         parallel.on_first_host(lambda: work.replace_validations({k: x for k, x in selection.figures.items() if x}))
     return selection
@@ -122,7 +122,7 @@ def choose_final_model(run: Run, selection: Selection, signals: Signals) -> Fina
     best = max(best_steps, key=lambda step: selection.merit(selection.figures[step]))
     to_beat = selection.merit(selection.figures[best])
     if len(steps) > 1:
-        if (of_mean := selection.merit(_validate(run, chosen.params, signals))) >= to_beat:
+        if (of_mean := selection.merit(validate_weights(run, chosen.params, signals))) >= to_beat:
             to_beat = of_mean
         else:
             log.info("step %d alone has a better %s than that mean", best, train.select)
@@ -130,7 +130,7 @@ def choose_final_model(run: Run, selection: Selection, signals: Signals) -> Fina
     if parallel.on_first_host((work.model / CONFIG).exists):
         earlier = read_model(work.model, model).params
         is_another = not all(jax.tree.leaves(jax.tree.map(np.array_equal, earlier, chosen.params)))
-        if is_another and selection.merit(_validate(run, earlier, signals)) > to_beat:
+        if is_another and selection.merit(validate_weights(run, earlier, signals)) > to_beat:
             log.info("the model from before the run was extended has the better %s, and is kept", train.select)
             return FinalModel(earlier, None)
     if chosen.steps == [0]:
@@ -140,6 +140,14 @@ def choose_final_model(run: Run, selection: Selection, signals: Signals) -> Fina
     return chosen
 
 
-def _validate(run: Run, params: Params, signals: Signals) -> dict[str, float]:
-    translator = Translator(run.device_config, run.data.vocabulary, params, run.custom.model)
-    return validate_set(translator, run.data, run.data.sets("valid")[0], signals)
+def with_alpha(config: Config, alpha: float | None) -> Config:
+    """`config` with the length penalty that was chosen for the model, if one was."""
+    return config if alpha is None else config.replace({"decode.alpha": alpha})
+
+
+def validate_weights(
+    run: Run, params: Params, signals: Signals, alpha: float | None = None, most_lines: int | None = None
+) -> dict[str, float]:
+    """`validate_set` for the set that selects."""
+    translator = Translator(with_alpha(run.device_config, alpha), run.data.vocabulary, params, run.custom.model)
+    return validate_set(translator, run.data, run.data.sets("valid")[0], signals, most_lines)

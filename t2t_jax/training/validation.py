@@ -3,11 +3,12 @@
 import contextlib
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 
+from t2t_jax.base.clean import clean
 from t2t_jax.base.example import Example
 from t2t_jax.config import Config
 from t2t_jax.data.prepared import EvalSet, Prepared
@@ -32,9 +33,13 @@ class _Outcome(NamedTuple):
     tokens: int  # in the reference
 
 
-def validate_set(translator: Translator, data: Prepared, eval_set: EvalSet, signals: Signals) -> dict[str, float]:
-    """The loss per token without smoothing, its perplexity, and the task's own scores."""
+def validate_set(
+    translator: Translator, data: Prepared, eval_set: EvalSet, signals: Signals, most_lines: int | None = None
+) -> dict[str, float]:
+    """The loss per token without smoothing, its perplexity, and the task's own scores. All hosts must call it."""
     examples = data.examples(eval_set.key)
+    if most_lines and len(examples) > most_lines:
+        examples = [examples[number * len(examples) // most_lines] for number in range(most_lines)]
     task, encode = task_for(translator.config), translator.vocabulary.encode
 
     def work(mine: Sequence[Example]) -> list[_Outcome]:
@@ -48,15 +53,17 @@ def validate_set(translator: Translator, data: Prepared, eval_set: EvalSet, sign
 
     outcomes = [_Outcome(*fields) for fields in _share_among_hosts(work, examples, signals)]
     loss = -sum(outcome.log_prob for outcome in outcomes) / sum(outcome.tokens for outcome in outcomes)
-    scores = task.grade(
-        _config_for_set(translator.config, eval_set),
-        [outcome.output for outcome in outcomes],
-        examples,
-        for_validation=True,
-    )
+    outputs = [outcome.output for outcome in outcomes]
+    scores = task.grade(_config_for_set(translator.config, eval_set), outputs, examples, for_validation=True)
     figures = {"loss": loss, "perplexity": math.exp(min(loss, 700)), "lines": len(outcomes)}
     figures |= {name: scores[name] for name in task.validation_scores}
+    if translator.config.data.task == "translation":
+        figures["length_ratio"] = _characters(outputs) / max(1, _characters(each.reference for each in examples))
     return {f"valid_{name}": value for name, value in figures.items()}
+
+
+def _characters(lines: Iterable[str]) -> int:
+    return sum(len(clean(line)) for line in lines)
 
 
 class Scored(NamedTuple):
