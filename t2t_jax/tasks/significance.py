@@ -1,8 +1,10 @@
-"""Whether systems differ by more than the choice of test sentences explains (Koehn, 2004)."""
+"""Whether a difference is more than chance: in the choice of test sentences (Koehn, 2004), or in training's seed."""
 
 import logging
+import math
+import statistics
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from sacrebleu.metrics import CHRF
 from sacrebleu.metrics.base import Metric
@@ -41,6 +43,8 @@ def compare(
     The figures are those of `sacrebleu --paired-bs`, with one exception. A system with exactly the baseline's score
     gets a p-value of 1, where sacreBLEU calls even a copy of the baseline significantly different. Text is scored in
     NFC, as in `score_translations`.
+
+    The p-values are about the test set alone. Two seeds of one recipe often differ by them; `sweep` compares recipes.
 
     Args:
         systems: Each system's translations of the same sentences. The first is the baseline.
@@ -92,6 +96,8 @@ def describe(comparison: dict[str, Any]) -> str:
     return (
         f"{tabulate(rows, headers, disable_numparse=True)}\n\n"
         f"* differs from the baseline at p < {SIGNIFICANCE_LEVEL} (paired bootstrap, {comparison['lines']} lines)\n"
+        "p is about the choice of test sentences, not about seeds: two runs of one recipe often differ by it. "
+        "To compare recipes, use `t2t-jax sweep`\n"
     ) + "\n".join(f"{title} {comparison[_signature_key(key)]}" for key, title in _TITLES.items())
 
 
@@ -140,3 +146,40 @@ def _cells(system: dict[str, Any], metric: str) -> tuple[str, str]:
     if p_value is None:
         return score, "baseline"
     return score, f"{p_value:.4f}" + (" *" if p_value < SIGNIFICANCE_LEVEL else "")
+
+
+def p_values_over_seeds(baseline: Sequence[float], others: Sequence[Sequence[float]]) -> list[float]:
+    """Whether each recipe's mean differs from the baseline's. Each has a figure for two seeds or more.
+
+    So few seeds say little about their spread, so the t-test pools that of all recipes. It allows for the number of
+    comparisons (Bonferroni). A recipe that is less steady than the rest would pass it too often, so it must also pass
+    the test by its own spread and the baseline's.
+    """
+    if not others:
+        return []
+    of_all, p_values = _pooled_spread([baseline, *others]), []
+    for each in others:
+        by_all, by_pair = _t_test(baseline, each, of_all), _t_test(baseline, each, _pooled_spread([baseline, each]))
+        p_values.append(min(1.0, max(len(others) * by_all, by_pair)))
+    return p_values
+
+
+class _Spread(NamedTuple):
+    variance: float
+    degrees_of_freedom: int
+
+
+def _pooled_spread(samples: Sequence[Sequence[float]]) -> _Spread:
+    freedom = sum(len(sample) - 1 for sample in samples)
+    return _Spread(sum((len(sample) - 1) * statistics.variance(sample) for sample in samples) / freedom, freedom)
+
+
+def _t_test(one: Sequence[float], other: Sequence[float], spread: _Spread) -> float:
+    """The two-sided p-value."""
+    from scipy.special import stdtr  # Student's distribution; slow to import
+
+    difference = abs(statistics.mean(one) - statistics.mean(other))
+    error = math.sqrt(spread.variance * (1 / len(one) + 1 / len(other)))
+    if not error:  # the seed has no say
+        return 0.0 if difference else 1.0
+    return 2 * float(stdtr(spread.degrees_of_freedom, -difference / error))

@@ -1,83 +1,113 @@
-"""The paper's Table 3: variations on the base model."""
+"""Trains several recipes with several seeds each, in a folder that jobs can share and come back to."""
 
+import contextlib
+import functools
 import logging
+import math
 import random
 import time
-from collections.abc import Callable, Sequence
-from fractions import Fraction
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 
 from t2t_jax.base import files
 from t2t_jax.base.errors import InputError
-from t2t_jax.config import Config, Role, settings_without
+from t2t_jax.config import Config, Role, own_settings, roles, settings_with
+from t2t_jax.config.auto import chosen_keys
+from t2t_jax.data import sources
 from t2t_jax.data.prepared import Prepared
 from t2t_jax.devices import parallel
-from t2t_jax.store.lock import Busy
+from t2t_jax.store.lock import Busy, locked
 from t2t_jax.store.work_folder import WorkFolder
+from t2t_jax.tools.report.runs import Recipe, read_run, recipe_of, stored_recipe
+from t2t_jax.tools.report.seeds import Group, check_metric, compare_groups
+from t2t_jax.tools.table3 import TABLE3, table3_configs
+from t2t_jax.tools.variations import combinations, describe_settings, folder_name, short_hash, with_preset_values
+from t2t_jax.training.divergence import Diverged
+from t2t_jax.training.run import resolve, with_data, with_manifest
+from t2t_jax.training.step import Custom
 from t2t_jax.training.train import prepare, train
 
 log = logging.getLogger(__name__)
+MAX_RUNS = 1000
+SEED_STRIDE = 997  # between a row's seeds where `train.seed` is varied, so that rows share none
+POLL_SECONDS = 2
+CLAIMS = ".claims"  # in the sweep's folder: a lock for each run
 
 
 class Row(NamedTuple):
-    """What a row changes, in the paper's numbers, and what the paper found on newstest2013."""
+    """One recipe of a sweep."""
 
-    changes: dict[str, Any]
-    perplexity: float
-    bleu: float
-    millions: int | None = None  # of parameters
-
-
-BASE = {"num_layers": 6, "d_model": 512, "d_ff": 2048, "num_heads": 8, "d_k": 64, "d_v": 64, "steps": 100_000}
-TABLE3 = {
-    "base": Row({}, 4.92, 25.8, 65),
-    "A-heads1": Row({"num_heads": 1, "d_k": 512, "d_v": 512}, 5.29, 24.9),
-    "A-heads4": Row({"num_heads": 4, "d_k": 128, "d_v": 128}, 5.00, 25.5),
-    "A-heads16": Row({"num_heads": 16, "d_k": 32, "d_v": 32}, 4.91, 25.8),
-    "A-heads32": Row({"num_heads": 32, "d_k": 16, "d_v": 16}, 5.01, 25.4),
-    "B-dk16": Row({"d_k": 16}, 5.16, 25.1, 58),
-    "B-dk32": Row({"d_k": 32}, 5.01, 25.4, 60),
-    "C-layers2": Row({"num_layers": 2}, 6.11, 23.7, 36),
-    "C-layers4": Row({"num_layers": 4}, 5.19, 25.3, 50),
-    "C-layers8": Row({"num_layers": 8}, 4.88, 25.5, 80),
-    "C-dmodel256": Row({"d_model": 256, "d_k": 32, "d_v": 32}, 5.75, 24.5, 28),
-    "C-dmodel1024": Row({"d_model": 1024, "d_k": 128, "d_v": 128}, 4.66, 26.0, 168),
-    "C-dff1024": Row({"d_ff": 1024}, 5.12, 25.4, 53),
-    "C-dff4096": Row({"d_ff": 4096}, 4.75, 26.2, 90),
-    "D-dropout0.0": Row({"dropout": 0.0}, 5.77, 24.6),
-    "D-dropout0.2": Row({"dropout": 0.2}, 4.95, 25.5),
-    "D-smoothing0.0": Row({"label_smoothing": 0.0}, 4.67, 25.3),
-    "D-smoothing0.2": Row({"label_smoothing": 0.2}, 5.47, 25.7),
-    "E-learned": Row({"positions": "learned"}, 4.92, 25.7),
-    "big": Row({"d_model": 1024, "d_ff": 4096, "num_heads": 16, "dropout": 0.3, "steps": 300_000}, 4.33, 26.4, 213),
-}
+    name: str
+    config: Config
+    corpus: WorkFolder  # holds its prepared data, which other rows may share
+    runs: dict[int, WorkFolder]  # by seed
 
 
-def table3_configs(base: Config) -> dict[str, Config]:
-    """Each row on `base`: sizes by their ratio to the paper's base, the rest as they stand, no averaging."""
-    if base.train.auto:
-        raise InputError("a sweep needs a base of one size; `info` prints what train.auto chose for a work folder")
-    sizes = {"model.d_k": base.model.key_size, "model.d_v": base.model.value_size}
-    base = base.replace(sizes | {"train.average_last": 1, "train.keep_checkpoints": 1})
-    configs: dict[str, Config] = {}
-    for name, row in TABLE3.items():
-        changes = {}
-        for short, value in row.changes.items():
-            key = f"train.{short}" if short in ("steps", "label_smoothing") else f"model.{short}"
-            if short not in BASE:
-                changes[key] = value
-                continue
-            ratio = Fraction(value, BASE[short])
-            changes[key] = max(1, round(base.flat()[key] * ratio))
-            if short == "num_layers" and base.model.num_decoder_layers:
-                changes["model.num_decoder_layers"] = max(1, round(base.model.num_decoder_layers * ratio))
-        config = base.replace(changes)
-        if twin := next((other for other in configs if configs[other] == config), None):
-            raise InputError(f"on this base, rows {twin} and {name} would be the same run; choose another base")
-        configs[name] = config
-    return configs
+class PlannedRun(NamedTuple):
+    """One run of a row."""
+
+    config: Config
+    corpus: WorkFolder
+    work: WorkFolder
+    recipe: Recipe  # what its result will depend on
+
+
+def sweep(
+    config: Config,
+    workdir: files.PathLike,
+    vary: Mapping[str, Sequence[Any]] | None = None,
+    *,
+    seeds: int = 1,
+    metric: str | None = None,
+    data_dir: files.PathLike | None = None,
+    init_from: files.PathLike | None = None,
+    on_data_ready: Callable[[], None] | None = None,
+) -> dict[str, Any]:
+    """Trains every combination of some settings with several seeds, and compares them on the validation set.
+
+    Finished runs are kept and stopped ones go on. Processes that make the same call share the runs among them.
+
+    Args:
+        config: The settings that all runs have.
+        workdir: The sweep's folder. Each run has a work folder in it, such as `model.dropout=0.1/seed0`.
+        vary: The values of each dotted key, such as `{"model.dropout": [0.1, 0.3]}`.
+        seeds: The number of runs of each combination. Their seeds count up from `train.seed`.
+        metric: What rows are compared by: "valid_chrf", "valid_f1", "valid_bleu" or "valid_loss". By default it is the
+            first of these that the task has.
+        data_dir: Where datasets are looked for and downloaded to.
+        init_from: A model that every run starts from.
+        on_data_ready: Called on every host between the data step and training.
+
+    Returns:
+        `metric` and `rows`. A row has `name`, `settings`, `runs` (work folders), those of them that `diverged`, the
+        `seeds` of the others, and their `mean` and `std` by metric. Each row but the `baseline` that it names has its
+        `difference` from that, a `p_value`, and whether it `stands_out` from the seeds' spread. What cannot be told,
+        as with one seed, is None.
+    """
+    vary, root = vary or {}, files.path(workdir)
+    check_metric(metric)
+    for key, values in vary.items():
+        if isinstance(values, str) or not hasattr(values, "__len__") or not len(values):
+            raise InputError(f"{key} needs a list of values to vary over, not {values!r}")
+    _check_size(math.prod(map(len, vary.values())), seeds)
+
+    rows, settings, stride = [], [], SEED_STRIDE if "train.seed" in vary else 1
+    for each in combinations(config, vary):
+        settings.append(varied := {key: each.flat()[key] for key in vary})
+        own_seeds = [each.train.seed + stride * number for number in range(seeds)]
+        runs = {seed: WorkFolder(root / folder_name(varied) / f"seed{seed}") for seed in own_seeds}
+        rows.append(Row(describe_settings(varied), each, WorkFolder(root / _corpus_name(each, init_from)), runs))
+    _train_rows(_as_begun(rows, data_dir, init_from), root, data_dir, init_from, on_data_ready)
+
+    def compare() -> dict[str, Any]:
+        runs = [[read_run(work.root) for work in row.runs.values()] for row in rows]
+        return compare_groups([Group(row.name, own) for row, own in zip(rows, runs, strict=True)], metric)
+
+    found = parallel.on_first_host(compare)
+    return found | {"rows": [{"settings": each} | row for each, row in zip(settings, found["rows"], strict=True)]}
 
 
 def sweep_table3(
@@ -87,8 +117,9 @@ def sweep_table3(
     rows: Sequence[str] | None = None,
     data_dir: files.PathLike | None = None,
     on_data_ready: Callable[[], None] | None = None,
+    seeds: int = 1,
 ) -> list[str]:
-    """Trains the rows of the paper's Table 3 that are not finished, each in `workdir/ROW`.
+    """The `sweep` of the paper's Table 3, with each row in `workdir/ROW`.
 
     Args:
         base: The settings of the base row. The others scale its sizes as the paper scales its own.
@@ -96,41 +127,174 @@ def sweep_table3(
         rows: Names, such as "C-layers2", or groups, such as "C". By default, all.
         data_dir: Where datasets are looked for and downloaded to.
         on_data_ready: Called on every host between the data step and training.
+        seeds: The number of runs of each row. Those after the first are in `workdir/ROW-seedN`.
 
     Returns:
         The work folders of those rows.
     """
-    configs, root = table3_configs(base), files.path(workdir)
-    groups = {name: {name, name.partition("-")[0]} for name in configs}
+    configs, root, first = table3_configs(base), files.path(workdir), base.train.seed
+    groups = {name: {name, name.partition("-")[0]} for name in TABLE3}
     if unknown := set(rows or ()).difference(*groups.values()):
-        raise InputError(f"Table 3 has no row {min(unknown)!r}; its rows are {', '.join(configs)}")
-    chosen = [name for name in configs if not rows or groups[name] & set(rows)]
-    parallel.on_first_host(lambda: _prepare_in_turn(base, root / "corpus", data_dir))
+        raise InputError(f"Table 3 has no row {min(unknown)!r}; its rows are {', '.join(TABLE3)}")
+    _check_size(len(TABLE3), seeds)
+    table = []
+    for name, config in configs.items():
+        further = {seed: WorkFolder(root / f"{name}-seed{seed}") for seed in range(first + 1, first + seeds)}
+        table.append(Row(name, config, WorkFolder(root / "corpus"), {first: WorkFolder(root / name)} | further))
+    chosen = [row for row in _as_begun(table, data_dir, None) if not rows or groups[row.name] & set(rows)]
+    _train_rows(chosen, root, data_dir, None, on_data_ready)
+    return [str(work.root) for row in chosen for work in row.runs.values()]
+
+
+def _check_size(rows: int, seeds: int) -> None:
+    if not 1 <= rows * seeds <= MAX_RUNS:
+        raise InputError(f"a sweep has from 1 to {MAX_RUNS:,} runs, not {rows:,} rows of {seeds:,} seeds")
+
+
+def _corpus_name(config: Config, init_from: files.PathLike | None) -> str:
+    """The same for configs that give the same prepared data. To `train.auto` it matters who has set a value."""
+    settings = settings_with(config, Role.TOKENS, *roles.NAME_THE_TEXT) | sources.map_files(config, sources.absolute)
+    own = sorted(own_settings(config).keys() & settings.keys()) if config.train.auto else None
+    return f"corpus-{short_hash([settings, own, init_from and sources.absolute(init_from)])}"
+
+
+def _as_begun(rows: Sequence[Row], data_dir: files.PathLike | None, init_from: files.PathLike | None) -> list[Row]:
+    """If the preset has changed since the sweep began, all runs get its earlier values, and new ones too."""
+
+    def earlier_values() -> dict[str, Any]:
+        for row in rows:
+            for work in filter(WorkFolder.saved_steps, row.runs.values()):
+                resumed = resolve(row.config, work, init_from, data_dir).config.flat()
+                fresh = resolve(row.config, row.corpus, init_from, data_dir).config.flat()
+                left_out = {"train.seed", *chosen_keys(row.config), *settings_with(row.config, Role.FILES)}
+                return {key: value for key, value in resumed.items() if value != fresh[key] and key not in left_out}
+        return {}
+
+    values = parallel.on_first_host(earlier_values)
+    return [row._replace(config=with_preset_values(row.config, values)) for row in rows]
+
+
+@parallel.outside_callers_mesh()
+def _train_rows(
+    rows: Sequence[Row],
+    root: Path,
+    data_dir: files.PathLike | None,
+    init_from: files.PathLike | None,
+    on_data_ready: Callable[[], None] | None,
+) -> None:
+    """Returns once every run has finished or diverged, in this process or in another. All hosts must call it."""
+    _check_rows(rows, root)
+    for corpus, config in {row.corpus.root: row.config for row in rows}.items():
+        parallel.on_first_host(functools.partial(_prepare_in_turn, config, corpus, data_dir, init_from))
+    by_row = [_plan(row, data_dir, init_from) for row in rows]
+    runs = [run for of_one_seed in zip(*by_row, strict=True) for run in of_one_seed]  # so that every row soon has one
+    parallel.on_first_host(lambda: _refuse_other_runs(runs))
     if on_data_ready:
         on_data_ready()
-    corpus = Prepared(WorkFolder(root / "corpus").data).manifest["files"]
-    for name in chosen:
-        work = WorkFolder(root / name)
-        finished = work.results.exists() and _same_run(work.stored_config(), configs[name])
-        if not (finished and Prepared(work.data).manifest["files"] == corpus):
-            log.info("row %s", name)
-            train(configs[name], work.root, data_dir=data_dir, data_from=root / "corpus", test=False)
-            jax.clear_caches()  # no row can use another's programs
-    return [str(root / name) for name in chosen]
+
+    left = runs
+    while left := [run for run in left if not _try_to_train(run, root, data_dir, init_from)]:
+        log.info("waiting for the jobs that train %s", ", ".join(str(run.work.root) for run in left))
+        while parallel.on_first_host(lambda: all(_is_taken(run, root) for run in left)):
+            time.sleep(POLL_SECONDS)
+    parallel.on_first_host(lambda: _refuse_other_runs(runs))  # a file may have been edited meanwhile
+    if not parallel.on_first_host(lambda: any(run.work.results.exists() for run in runs)):
+        raise InputError(f"every run has diverged; {runs[0].work.diverged} says how")
 
 
-def _same_run(one: Config, other: Config) -> bool:
-    return settings_without(one, Role.RUNTIME) == settings_without(other, Role.RUNTIME)
+def _check_rows(rows: Sequence[Row], root: Path) -> None:
+    if WorkFolder(root).config.exists():
+        raise InputError(f"{root}: holds a run or a model, but a sweep needs a folder of its own")
+    seen: dict[Config, Row] = {}
+    for row in rows:
+        if pipes := [name for name in sources.file_names(row.config) if sources.is_pipe(name)]:
+            raise InputError(f"{pipes[0]}: is a pipe, but each run of a sweep reads its files anew; give a file")
+        for seed in row.runs:
+            if (twin := seen.setdefault(row.config.replace({"train.seed": seed}), row)) is not row:
+                raise InputError(f"the rows {twin.name} and {row.name} would have the same run")
 
 
-def _prepare_in_turn(config: Config, folder: files.PathLike, data_dir: files.PathLike | None) -> object:
-    """Jobs that run other rows of the same sweep may start at the same time."""
+def _prepare_in_turn(
+    config: Config, folder: Path, data_dir: files.PathLike | None, init_from: files.PathLike | None = None
+) -> object:
+    """Other jobs of the same sweep may start at the same time."""
     told = False
     while True:
         try:
-            return prepare(config, folder, data_dir=data_dir)
+            return prepare(config, folder, data_dir=data_dir, init_from=init_from)
         except Busy:
             if not told:
                 log.info("waiting for another job to prepare %s", folder)
             told = True
             time.sleep(random.uniform(1, 3))
+
+
+def _plan(row: Row, data_dir: files.PathLike | None, init_from: files.PathLike | None) -> list[PlannedRun]:
+    """A row's runs, once it has passed the checks that `train` would make."""
+    data = Prepared(row.corpus.data)
+    if not data.sets("valid"):
+        raise InputError("a sweep scores on a validation set; give --valid, or raise data.holdout")
+    try:
+        run = with_manifest(resolve(row.config, row.corpus, init_from, data_dir, custom=Custom()), data.manifest)
+    except InputError as error:
+        raise InputError(f"with {row.name}: {error}") from error
+    recipe = recipe_of(with_data(run).record())
+    return [
+        PlannedRun(row.config.replace({"train.seed": seed}), row.corpus, work, recipe | {"train.seed": seed})
+        for seed, work in row.runs.items()
+    ]
+
+
+def _has_ended(work: WorkFolder) -> bool:
+    return work.results.exists() or work.diverged.exists()
+
+
+def _refuse_other_runs(runs: Sequence[PlannedRun]) -> None:
+    for run in runs:
+        if not (_has_ended(run.work) or run.work.saved_steps()):  # it holds nothing, and will start anew
+            continue
+        stored = stored_recipe(run.work)
+        differences = [f"{key} was {stored[key]}, not {now}" for key, now in run.recipe.items() if stored[key] != now]
+        if differences:
+            raise InputError(
+                f"{run.work.root}: was trained with other settings or on another corpus ({'; '.join(differences)}); "
+                "give the earlier ones, or choose another --workdir"
+            )
+
+
+def _try_to_train(
+    run: PlannedRun, root: Path, data_dir: files.PathLike | None, init_from: files.PathLike | None
+) -> bool:
+    """Returns whether the run has ended. If not, another job has it."""
+    with contextlib.ExitStack() as stack:
+        is_ours = parallel.on_first_host(lambda: not _has_ended(run.work) and _claim(run, root, stack))
+        has_ended = parallel.on_first_host(lambda: _has_ended(run.work))  # another job may just have let go of it
+        if has_ended or not is_ours:
+            return has_ended
+        parallel.on_first_host(lambda: _refuse_other_runs([run]))
+        log.info("training %s", run.work.root)
+        options: dict[str, Any] = {"data_dir": data_dir, "init_from": init_from, "data_from": run.corpus.root}
+        try:
+            train(run.config, run.work.root, test=False, **options)
+        except Diverged as error:
+            log.warning("the sweep goes on without %s: %s", run.work.root, error)
+            parallel.on_first_host(functools.partial(files.write, run.work.diverged, f"{error}\n"))
+    jax.clear_caches()  # or the programs of all rows would pile up
+    return True
+
+
+def _claim(run: PlannedRun, root: Path, stack: contextlib.ExitStack) -> bool:
+    """Keeps other jobs off a run until `stack` closes or this one is killed, unless one of them was first."""
+    folder = root / CLAIMS / str(run.work.root.relative_to(root))
+    if not files.is_remote(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    try:
+        stack.enter_context(locked(folder))
+    except Busy:
+        return False
+    return True
+
+
+def _is_taken(run: PlannedRun, root: Path) -> bool:
+    with contextlib.ExitStack() as stack:
+        return not _claim(run, root, stack)

@@ -5,11 +5,12 @@ import subprocess
 import sys
 import unicodedata
 
+import numpy as np
 import pytest
 
 from t2t_jax.base.errors import InputError
 from t2t_jax.tasks.bleu import choose_style, score_translations, style_of
-from t2t_jax.tasks.significance import compare, describe
+from t2t_jax.tasks.significance import compare, describe, p_values_over_seeds
 
 WORDS = ["ein", "Hund", "rennt", "über", "das", "Gras", "zwei", "Männer", "vor", "dem", "Hoch-Haus"]
 REFERENCE = [" ".join(random.Random(line).choices(WORDS, k=8)) + "." for line in range(40)]
@@ -116,3 +117,23 @@ def test_the_command_reads_files_as_bleu_does(cli, tmp_path):
     for file in files:
         file.write_text("")
     assert "ref is empty" in cli("compare", *files, status=2).err
+
+
+def test_for_two_recipes_the_test_over_seeds_is_students():
+    # With two degrees of freedom, p = 1 - t / sqrt(2 + t²). Here t = 4 / sqrt(2).
+    assert p_values_over_seeds([1, 3], [[5, 7]]) == [pytest.approx(1 - (8 / 10) ** 0.5)]
+
+
+def test_seeds_without_any_spread_differ_only_if_their_figures_do():
+    assert p_values_over_seeds([0.1, 0.1, 0.1], [[0.1, 0.1], [7.0, 7.0]]) == [1.0, 0.0]
+
+
+@pytest.mark.parametrize(("seeds", "spreads"), [(2, [1] * 10), (5, [1] * 3), (3, [1] * 9 + [4])])
+def test_recipes_that_are_alike_seldom_stand_out_however_many_there_are(seeds, spreads):
+    sweeps = np.random.default_rng(0).normal(0, np.array(spreads)[:, None], (100, len(spreads), seeds)).tolist()
+    assert sum(min(p_values_over_seeds(first, others)) < 0.05 for first, *others in sweeps) <= 10
+
+
+def test_with_two_seeds_a_real_gain_stands_out_among_many_rows():
+    p_values = p_values_over_seeds([14.0, 14.3], [[15.6, 15.9], *[[14.1, 14.4]] * 8])
+    assert p_values[0] < 0.05 < min(p_values[1:])

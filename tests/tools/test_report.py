@@ -157,4 +157,33 @@ def test_the_page_has_a_plot_for_each_validation_set_and_only_the_settings_that_
     settings = page.partition('<div id="settings">')[2].partition("</div>")[0]
     cells = [html.unescape(cell) for cell in re.findall(r"<td[^>]*>([^<]*)</td>", settings)]
     assert cells == ["data.corpora", f"files = {file}", "not set", "train.seed", "7", "0"]
-    assert "P100" not in page and "term (kl)" in page
+    assert "P100" not in page and "term (kl)" in page and "first and 1 more" in page
+
+
+def write_seeds(folder, chrfs, settings=(), **record):
+    """A finished run for each score."""
+    for seed, chrf in enumerate(chrfs):
+        work = WorkFolder(
+            write_run(folder / f"seed{seed}", {**dict(settings), "train.seed": seed}, valid={"valid_chrf": chrf})
+        )
+        work.store(work.record()._replace(**record))
+
+
+def test_runs_that_differ_only_in_seed_are_grouped_and_tested_against_the_first_such_group(tmp_path):
+    write_seeds(tmp_path / "a", [30], {"train.steps": 1})
+    write_seeds(tmp_path / "b", [20, 21, 22])
+    write_seeds(tmp_path / "c", [21, 23], {"model.dropout": 0.2})
+    write_seeds(tmp_path / "d", [10, 10], tokens={"source.ids": "other text"})
+    write_seeds(tmp_path / "e", [50, 51], validation="another set")
+    shutil.copytree(tmp_path / "a", tmp_path / "f")
+    write_run(tmp_path / "running", {"train.seed": 9})
+    _, table, _ = t2t_jax.report(tmp_path).split("\n\n")
+    assert [(row["Seeds"], row["Validation chrF"], row["Difference"], row["Stands out"]) for row in rows(table)] == [
+        ("1", "30.00", "+9.00", "cannot be told from one seed"),
+        ("3", "21.00 ± 1.00", "", "baseline"),
+        ("2", "22.00 ± 1.41", "+1.00", "no"),
+        ("2", "10.00 ± 0.00", "-11.00", "yes, worse"),
+        ("2", "50.50 ± 0.71", "", "nothing to compare"),
+    ]
+    _, table, _ = t2t_jax.report([tmp_path / "b", tmp_path / "c"], metric="valid_loss").split("\n\n")
+    assert [row["p"] for row in rows(table)] == ["", "1.000"]

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,25 +14,36 @@ from t2t_jax.store.work_folder import WorkFolder
 from t2t_jax.tools.page import render
 from t2t_jax.tools.report.curves import colours, draw_curves
 from t2t_jax.tools.report.runs import read_run
+from t2t_jax.tools.report.seeds import check_metric, compare_seeds, describe, explain, seeds_table
 from t2t_jax.tools.report.summary import summarize, summarize_run
 from t2t_jax.tools.report.tables import figures_table, markdown, settings_table, shown_columns
-from t2t_jax.tools.sweep import TABLE3
+from t2t_jax.tools.table3 import TABLE3
 
 __all__ = ["report", "summarize"]
+log = logging.getLogger(__name__)
 DEEPEST_RUN = 8  # in folders below the one that is given
 
 
-def report(workdirs: Sequence[files.PathLike] | files.PathLike, output: files.PathLike | None = None) -> str:
+def report(
+    workdirs: Sequence[files.PathLike] | files.PathLike,
+    output: files.PathLike | None = None,
+    *,
+    metric: str | None = None,
+) -> str:
     """Sets runs side by side, whether they have finished or not.
 
     Args:
         workdirs: A work folder, a folder with work folders up to eight levels below it, or a list of either.
         output: A file to write. One that ends in .md gets the table. Any other gets an HTML page, which adds the
             settings in which the runs differ, curves and sample translations, and needs the `plots` extra.
+        metric: What runs with several seeds are compared by, as in `sweep`.
 
     Returns:
-        A Markdown table with a row for each run: its size, validation and test scores, time and FLOPs.
+        A Markdown table with a row for each run: its size, validation and test scores, time and FLOPs. If some
+        finished runs differ only in their seed, a second table follows, with the mean and spread of each such group
+        and whether it stands out from the first.
     """
+    check_metric(metric)
     if isinstance(workdirs, str | os.PathLike):
         workdirs = [workdirs]
     folders = [folder for workdir in workdirs for folder in _work_folders(files.path(workdir))]
@@ -42,7 +54,10 @@ def report(workdirs: Sequence[files.PathLike] | files.PathLike, output: files.Pa
     runs = [read_run(folder, name) for folder, name in zip(folders, _names(folders), strict=True)]
     summaries = [summarize_run(run) for run in runs]
     figures = figures_table(summaries)
-    table = markdown(figures)
+    groups = compare_seeds(runs, metric)
+    table = f"{markdown(figures)}\n\n{describe(groups)}" if groups else markdown(figures)
+    if len(runs) > 1 and not groups:
+        log.info("with one seed each, it cannot be told whether these runs differ by more than chance; `sweep` can")
     if output and files.path(output).suffix.lower() == ".md":
         files.write(output, table + "\n")
     elif output:
@@ -50,6 +65,8 @@ def report(workdirs: Sequence[files.PathLike] | files.PathLike, output: files.Pa
             "report.html",
             runs=runs,
             figures=figures,
+            groups=seeds_table(groups) if groups else None,
+            about_groups=explain(groups) if groups else None,
             columns=shown_columns(summaries),
             settings=settings_table(runs),
             colours=colours(len(runs)),

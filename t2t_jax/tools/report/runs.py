@@ -3,8 +3,17 @@
 from typing import Any, NamedTuple
 
 from t2t_jax.base import files
-from t2t_jax.config import Config
-from t2t_jax.store.work_folder import Output, WorkFolder
+from t2t_jax.base.errors import InputError
+from t2t_jax.config import Config, Role, role_of, settings_without
+from t2t_jax.data.prepared import MANIFEST
+from t2t_jax.data.sources import training_weights
+from t2t_jax.store.work_folder import Output, Record, WorkFolder
+from t2t_jax.tools.variations import short_hash
+from t2t_jax.training.resuming import VALIDATION, WEIGHTS
+
+Recipe = dict[str, Any]
+"""All that a run's validation figures depend on, by the name that a message gives it. Files are known by content."""
+TOKENS = "the vocabulary and training text"
 
 
 class ScoredSet(NamedTuple):
@@ -26,6 +35,10 @@ class Run(NamedTuple):
     results: dict[str, Any]  # results.json, or empty until the run has finished
     test_sets: list[ScoredSet]
 
+    @property
+    def has_diverged(self) -> bool:
+        return not self.results and self.work.diverged.exists()
+
 
 def read_run(folder: files.PathLike, name: str | None = None) -> Run:
     """The run in a work folder of any release. Its name is by default the folder's."""
@@ -46,3 +59,27 @@ def _test_sets(work: WorkFolder, results: dict[str, Any]) -> list[ScoredSet]:
         key = f"test.{name}" if sets else "test"
         sets.append(ScoredSet(name, key, scores, work.test_outputs(key)))
     return sets
+
+
+def recipe_of(record: Record) -> Recipe:
+    config, train = record.config, record.config.train
+    changes = [each for each in record.changes if "." not in each.setting or role_of(each.setting) is not Role.RUNTIME]
+    return settings_without(config, Role.RUNTIME, Role.FILES) | {
+        # Of the settings that only say how the work is done, these can change the model by more than rounding.
+        "model.dtype": config.model.dtype,
+        "train.eval_every": train.eval_every if train.select != "last" else None,
+        "train.checkpoint_every": train.checkpoint_every if train.average_last > 1 else None,
+        TOKENS: short_hash(record.tokens),
+        WEIGHTS: training_weights(config.data),
+        VALIDATION: short_hash(record.validation),
+        "the starting model": short_hash(record.start.sha256) if record.start else None,
+        "what was changed in mid-run": [f"{each.setting}={each.now} from step {each.step}" for each in changes],
+    }
+
+
+def stored_recipe(work: WorkFolder) -> Recipe:
+    if (record := work.record()) is None:
+        raise InputError(f"{work.config}: is missing")
+    if record.validation is None and (work.data / MANIFEST).exists():  # Earlier releases had it only there.
+        record = record._replace(validation=files.read_json(work.data / MANIFEST, "files")["files"]["valid.json"])
+    return recipe_of(record)

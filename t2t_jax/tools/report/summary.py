@@ -13,7 +13,7 @@ from t2t_jax.data.sources import reference_streams
 from t2t_jax.tasks.bleu import Reference, style_of
 from t2t_jax.tools.info import info
 from t2t_jax.tools.report.runs import Run, ScoredSet, read_run
-from t2t_jax.tools.sweep import TABLE3
+from t2t_jax.tools.table3 import TABLE3
 from t2t_jax.training.selection import Selection
 
 Summary = dict[str, Any]
@@ -33,7 +33,7 @@ TABLE2 = {
     "big_enfr": PaperResult(41.8, 2.3e19),
 }
 P100_FLOPS = 9.5e12  # the paper's cost is training time × devices × this
-_VALIDATION_KEYS = ("valid_loss", "valid_perplexity", "valid_bleu", "valid_chrf", "valid_f1")
+_VALIDATION_KEYS = ("valid_loss", "valid_perplexity", "valid_bleu", "valid_chrf", "valid_f1", "valid_length_ratio")
 
 
 def summarize(folder: files.PathLike) -> Summary:
@@ -44,8 +44,15 @@ def summarize(folder: files.PathLike) -> Summary:
 def summarize_run(run: Run) -> Summary:
     """As `summarize`. With several test sets, `test_bleu` is the first one's, and each has `test_bleu/NAME`."""
     summary = {"name": run.name, "parameters": _parameters(run), "steps": _latest(run, "step")}
-    summary |= _validation(run) | _test(run) | _cost(run) | _paper(run)
+    summary |= {"diverged": run.has_diverged or None} | _validation(run) | _test(run) | _cost(run) | _paper(run)
     return {key: value for key, value in summary.items() if value is not None}
+
+
+def scores_of(run: Run) -> dict[str, float]:
+    """The figures of a finished run that can be averaged over seeds. The test scores are the first set's."""
+    figures = _validation(run) | {"wall_seconds": run.results.get("wall_seconds")}
+    figures |= {f"test_{name}": (run.results["test"] or {}).get(name) for name in ("bleu", "chrf", "f1")}
+    return {key: value for key, value in figures.items() if value is not None and math.isfinite(value)}
 
 
 def _latest(run: Run, key: str) -> Any:
@@ -61,7 +68,14 @@ def _parameters(run: Run) -> int | None:
 
 
 def _validation(run: Run) -> Summary:
-    """The first validation set's figures: the latest, or with `train.select` those of the selected checkpoint."""
+    """The first validation set's figures: the finished model's, which earlier releases did not store, or the log's."""
+    of_model = run.results.get("valid") or {}
+    figures = _logged_validation(run) | {key: of_model[key] for key in _VALIDATION_KEYS if key in of_model}
+    return figures | {"chosen_alpha": run.results.get("chosen_alpha")}
+
+
+def _logged_validation(run: Run) -> Summary:
+    """The latest figures, or with `train.select` those of the selected checkpoint."""
     train = run.config.train
     if train.select == "last":
         return {key: _latest(run, key) for key in _VALIDATION_KEYS}
