@@ -40,6 +40,7 @@ from .tools.check_variant import check_variant as check_variant
 from .tools.info import info as info
 from .tools.plan import plan as plan
 from .tools.report import report as report
+from .tools.sweep import sweep as sweep
 from .tools.sweep import sweep_table3 as sweep_table3
 from .training.batches import Batches as Batches
 from .training.batches import batches as batches
@@ -54,6 +55,7 @@ from .training.train import prepare as prepare
 from .training.train import train as train
 from .translate.evaluation import evaluate as evaluate
 from .translate.evaluation import score_corpus as score_corpus
+from .translate.formats.document import translate_document as translate_document
 from .translate.loading import average as average
 from .translate.loading import import_marian as import_marian
 from .translate.loading import import_model as import_model

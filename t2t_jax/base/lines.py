@@ -29,8 +29,9 @@ _BLOCK_BYTES = 200_000  # The first block decides the encoding.
 _PATIENCE_SECONDS = 0.05  # for a pipe to fill a batch
 _BYTE_ORDER_MARK = "\ufeff"
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
-_DECLARATION = re.compile(  # of XML, or in the header of a PO file
-    rb"""(?:<\?xml[^>]*encoding=["']|(?:\s*#.*)*+\s*msgid ""\s+msgstr (?:".*\s+)*?"Content-Type:.*charset=)"""
+_DECLARATION = re.compile(  # of XML, in the header of a PO file, or in the head of an HTML page
+    rb"""(?:<\?xml[^>]*encoding=["']|(?:\s*#.*)*+\s*msgid ""\s+msgstr (?:".*\s+)*?"Content-Type:.*charset="""
+    rb"""|\s*<(?:!|html|head)(?s:.{0,1024}?)<meta\s[^>]{0,200}?charset=["']?)"""
     rb"(?!utf|charset)([\w-]+)",
     re.IGNORECASE,
 )
@@ -227,6 +228,8 @@ def _choose_codec(head: bytes, encoding: str | None, name: str) -> str:
         stated = _codec_name(encoding, "--encoding")
     elif declaration := _DECLARATION.match(head):
         stated = _codec_name(declaration[1].decode(), name)
+        if stated in ("iso8859-1", "ascii") and b"<meta" in declaration[0].lower():
+            stated = "cp1252"  # as browsers read it
     else:
         stated = "utf-8"
     detected = chardet.detect(head, include_encodings=["ascii", *_UNICODE], no_match_encoding="ascii")["encoding"]

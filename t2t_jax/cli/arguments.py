@@ -179,5 +179,10 @@ def add_init_from(parser: Parser) -> None:
     parser.add_argument("--init-from", metavar="MODEL", help="start from this model's weights and vocabulary")
 
 
+def add_metric(parser: Parser) -> None:
+    text = "what recipes are compared by: valid_chrf (the default), valid_bleu, valid_loss or valid_f1"
+    parser.add_argument("--metric", metavar="NAME", help=text)
+
+
 def add_target(parser: Parser) -> None:
     parser.add_argument("--to", metavar="LANG", help="the target language of a multilingual model")

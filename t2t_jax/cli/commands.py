@@ -105,6 +105,8 @@ def run_train(args: Namespace) -> None:
                 lines.append(f"{overlap:,} of these sources also occur in training, which raises the score")
         if results["model_steps"] == [0]:
             lines.append("training did not improve on the starting model, so its weights are kept")
+        if (alpha := results["chosen_alpha"]) is not None:
+            lines.append(f"the length penalty was chosen on the validation set: decode.alpha={alpha:g}")
         return "\n".join([*lines, f"the model is in {folder / 'model'}"])
 
     prints = _connect(args)
@@ -268,15 +270,36 @@ def run_attention(args: Namespace) -> None:
 
 
 def run_sweep(args: Namespace) -> None:
+    from t2t_jax.config import parse_overrides
+    from t2t_jax.tools.report.seeds import describe
+    from t2t_jax.tools.variations import parse_variations
+
+    if args.config == "table3":
+        return _run_table3(args)
+    if args.base or args.rows:
+        raise t2t_jax.InputError("--base and --rows are for `sweep table3`")
+    vary, fixed, config = parse_variations(args.vary), parse_overrides(args.set), t2t_jax.load_config(args.config)
+    fixed |= _data_flags(args, config.flat() | fixed)
+    if both := vary.keys() & fixed.keys():
+        raise t2t_jax.InputError(f"{min(both)} is varied, but --set or another flag fixes it too")
+    config = config.replace(fixed | {key: values[0] for key, values in vary.items()})  # --set alone may not be valid
+    prints, options = _connect(args), _given(args, "seeds", "metric", "data_dir", "init_from")
+    results = t2t_jax.sweep(config, args.workdir, vary, on_data_ready=process.keep_heap_on_cpu, **options)
+    if prints:
+        print_figures(args, results, describe)
+
+
+def _run_table3(args: Namespace) -> None:
     from t2t_jax.tools.report import summarize
 
-    config, prints = _run_config(args), _connect(args)
-    runs = t2t_jax.sweep_table3(
-        config, args.workdir, rows=args.rows, data_dir=args.data_dir, on_data_ready=process.keep_heap_on_cpu
-    )
+    if not args.base or args.vary or args.init_from or args.metric:
+        raise t2t_jax.InputError("`sweep table3` needs --base, and takes no --vary, --init-from or --metric")
+    args.config = args.base
+    config, prints, options = _run_config(args), _connect(args), _given(args, "rows", "seeds", "data_dir")
+    runs = t2t_jax.sweep_table3(config, args.workdir, on_data_ready=process.keep_heap_on_cpu, **options)
     if prints:
         print_figures(args, list(map(summarize, runs)), lambda _: t2t_jax.report(runs))
 
 
 def run_report(args: Namespace) -> None:
-    show(t2t_jax.report(args.workdirs, args.output))
+    show(t2t_jax.report(args.workdirs, args.output, metric=args.metric))

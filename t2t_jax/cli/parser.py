@@ -15,6 +15,7 @@ from t2t_jax.cli.arguments import (
     add_hosts,
     add_init_from,
     add_json,
+    add_metric,
     add_model,
     add_one_side,
     add_reading,
@@ -124,7 +125,7 @@ def make_parser() -> Parser:
 
     parser = command(
         "compare",
-        "score several systems, and test whether each differs from the first",
+        "score several outputs, and test whether the choice of sentences (not of seeds) explains their differences",
         "reference.de baseline.de new.de --lang de",
         (add_one_side, add_json),
     )
@@ -198,17 +199,21 @@ def make_parser() -> Parser:
 
     parser = command(
         "sweep",
-        "run the paper's Table 3",
-        "table3 --base table3_small --workdir runs/table3",
-        (add_data, add_hosts, add_json),
+        "train settings with several seeds each, and say which differ by more than the seeds",
+        "auto --vary model.dropout=0.1,0.3 --seeds 3 --workdir runs/dropout --train pairs.tsv --langs en-de",
+        (add_data, add_hosts, add_json, add_init_from, add_metric),
     )
-    parser.add_argument("table", choices=("table3",), help="the table")
-    add_config(parser, "--base", dest="config", required=True, help="the base row: a preset's name or a TOML file")
-    parser.add_argument(
+    add_config(parser, help="a preset's name or a TOML file; or table3, for the paper's Table 3")
+    text = "the values of a setting, such as 0.1,0.3 or, for lists, [],[a],[a,b]; repeatable"
+    parser.add_argument("--vary", action="append", default=[], metavar="KEY=A,B", help=text)
+    parser.add_argument("--seeds", type=int, default=1, metavar="N", help="the runs of each combination (default: 1)")
+    table3 = parser.add_argument_group("for table3")
+    table3.add_argument("--base", metavar="CONFIG", help="the base row: a preset's name or a TOML file")
+    table3.add_argument(
         "--rows", nargs="+", action="extend", metavar="ROW", help="only these rows or groups, such as base A C-layers2"
     )
 
-    parser = command("report", "make a page about runs", "runs/table3 runs/demo --output report.html", ())
+    parser = command("report", "make a page about runs", "runs/table3 runs/demo --output report.html", (add_metric,))
     parser.add_argument("workdirs", metavar="DIR", nargs="+", help="work folders, or a sweep's folder")
     parser.add_argument("--output", metavar="FILE", help="an .html page or an .md table (the table is also printed)")
     return top

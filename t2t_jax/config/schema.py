@@ -248,6 +248,7 @@ class DecodeConfig(_Section):
     beam_size: Annotated[int, Field(ge=1, le=MAX_BEAM_SIZE, strict=True), Role.SEARCH] = 4
     search: Annotated[Literal["exact", "fast"], Role.SEARCH] = "exact"
     alpha: Annotated[float, Field(ge=0, le=10, strict=True), Role.SEARCH] = 0.6
+    choose_alpha: Annotated[bool, Role.SEARCH] = False
     length_penalty: Annotated[Literal["paper", "power"], Role.SEARCH] = "paper"
     max_extra_length: Annotated[int, Field(ge=0, le=4096, strict=True), Role.SEARCH] = 50
     more_room: Annotated[bool, Role.SEARCH] = False
@@ -275,6 +276,8 @@ class Config(_Section):
     def _check(self) -> Self:
         if self.train.both_directions_steps and not self.data.is_reversible:
             raise ValueError("train.both_directions_steps needs translation, with one data.max_length for both sides")
+        if self.decode.choose_alpha and self.data.task != "translation":
+            raise ValueError("decode.choose_alpha needs translation, since a tree's length follows from its sentence")
         return self
 
     def __eq__(self, other: object) -> bool:

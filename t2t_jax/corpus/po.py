@@ -2,7 +2,7 @@
 
 import gettext
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from t2t_jax.base.errors import InputError
@@ -16,7 +16,7 @@ _SEVERAL = 3  # The form for this number translates the plural. Two would be the
 def po_records(file: TextFile, options: ReadOptions, skip: OnSkip) -> Iterator[Record]:
     """A record for each finished message, and a second one for its plural."""
     names, (singular, plural) = side_names(None, None), _plural_forms("")
-    for line, catalog in _entries(file):
+    for line, catalog in entries(file.lines(), file.name):
         if header := catalog.metadata:
             names = side_names(_tag(header.get("X-Source-Language", "")), _tag(header.get("Language", "")))
             singular, plural = _plural_forms(header.get("Plural-Forms", ""))
@@ -35,23 +35,23 @@ def po_records(file: TextFile, options: ReadOptions, skip: OnSkip) -> Iterator[R
                     skip("empty", line)
 
 
-def _entries(file: TextFile) -> Iterator[tuple[int, Any]]:
+def entries(file: Iterable[str], name: str) -> Iterator[tuple[int, Any]]:
     """Each entry as a catalogue of its own, since polib holds all that it is given, with the line of its msgid."""
     lines: list[str] = []
     start, size, has_translation = 1, 0, False
-    for number, line in enumerate(file.lines(), 1):
+    for number, line in enumerate(file, 1):
         text = line.strip().removeprefix("#~").lstrip()
         if has_translation and text and not text.startswith(('"', "msgstr")):
-            yield start, _parse(lines, file.name, start)
+            yield start, _parse(lines, name, start)
             lines, start, size, has_translation = [], number, 0, False
         if text.startswith(('"', "msg")) and not text.endswith('"'):
-            raise InputError(f"{file.name}, line {number}: invalid or truncated PO: a text lacks its closing quote")
+            raise InputError(f"{name}, line {number}: invalid or truncated PO: a text lacks its closing quote")
         if (size := size + len(line) + 1) > MAX_LINE_BYTES:
-            raise InputError(f"{file.name}, line {start}: the entry is longer than the limit of 1 MB")
+            raise InputError(f"{name}, line {start}: the entry is longer than the limit of 1 MB")
         start = number if text.startswith("msgid ") else start
         has_translation = has_translation or text.startswith("msgstr")
         lines.append(" ".join(line.splitlines()))  # polib would end a line at U+2028 and the like.
-    yield start, _parse(lines, file.name, start)
+    yield start, _parse(lines, name, start)
 
 
 def _parse(lines: list[str], file: str, line: int) -> Any:

@@ -113,7 +113,7 @@ def _is_runs_own(work: WorkFolder, file: Path) -> bool:
         found = re.fullmatch(_TEST_OUTPUT, file.name)
         return found is not None and (found["set"] == "test" or (work.outputs / f"{found['set']}.src").exists())
     exact = (work.config, work.metrics, work.results, work.data, work.model, work.outputs, work.root / LOCK)
-    whole = (work.checkpoints, work.tensorboard, work.profile, work.scratch)
+    whole = (work.checkpoints, work.tensorboard, work.profile, work.scratch, work.diverged)
     makes_it_a_model_folder = file == work.root / WEIGHTS
     return file in exact or any(map(file.is_relative_to, whole)) or makes_it_a_model_folder
 

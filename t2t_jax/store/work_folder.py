@@ -71,6 +71,7 @@ class WorkFolder:
         self.model = self.root / "model"
         self.outputs = self.root / "outputs"
         self.results = self.root / "results.json"
+        self.diverged = self.root / "diverged.txt"  # a sweep's note not to try this run again
         self.scratch = self.root / ".scratch"
         self._lock: Lock | None = None
 
@@ -122,6 +123,10 @@ class WorkFolder:
     def finished_step(self) -> int | None:
         """The step at which the run ended, if it has."""
         return files.read_json(self.results, "steps")["steps"] if self.results.exists() else None
+
+    def chosen_alpha(self) -> float | None:
+        """The length penalty that the finished model has in place of the run's, if one was chosen."""
+        return files.read_json(self.results).get("chosen_alpha") if self.results.exists() else None
 
     def read_metrics(self) -> list[dict[str, Any]]:
         """Every whole line of the log. A killed run may have left half of one."""

@@ -36,6 +36,8 @@ def info(source: files.PathLike, overrides: Iterable[str] = ()) -> dict[str, Any
         config = folder.stored_config()  # a model folder stores it in the same way
         if (folder.data / MANIFEST).exists():
             config = config.replace({"vocab.size": len(Prepared(folder.data).vocabulary)})
+        if not checkpoint and (alpha := folder.chosen_alpha()) is not None:
+            config = config.replace({"decode.alpha": alpha})
         config = config.replace(parse_overrides(overrides))
     else:
         config = load_config(source, overrides)

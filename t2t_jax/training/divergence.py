@@ -14,8 +14,12 @@ TRAINING_FACTOR = 2
 VALIDATION_FACTOR = 10  # a model that overfits is sure of itself, and wrong
 
 
+class Diverged(InputError):
+    """Training has ruined the weights, and would again with the same settings."""
+
+
 class Divergence:
-    """Its checks raise `InputError`. They depend on nothing that differs between hosts."""
+    """Its checks raise `Diverged`. They depend on nothing that differs between hosts."""
 
     def __init__(self, run: Run, progress: Progress, checkpoints: Checkpoints, stored: dict[str, Any] | None) -> None:
         self._train, self._progress, self._checkpoints = run.config.train, progress, checkpoints
@@ -70,4 +74,4 @@ class Divergence:
             way_on = (
                 f"{advice}, and the run goes on from its last good checkpoint, step {checkpoints.latest} ({latest})"
             )
-        raise InputError(f"training has diverged: {symptom}; {way_on}")
+        raise Diverged(f"training has diverged: {symptom}; {way_on}")

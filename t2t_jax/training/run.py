@@ -167,6 +167,8 @@ def resolve(
     if not data_dir and record and (is_replay or not sources.is_named(command.data)):
         data_dir = record.data_dir
     command = resuming.inherit_data(_adopt_model_settings(command, model), source, keeps_langs=bool(earlier))
+    if "decode.alpha" in own_settings(command):
+        command = command.replace({"decode.choose_alpha": False})
 
     if init_from is not None and command.train.auto:
         raise InputError("train.auto chooses a new model for the corpus; with --init-from, use the preset finetune")

@@ -23,12 +23,13 @@ from t2t_jax.store.model_folder import CONFIG, read_model, save_model
 from t2t_jax.store.work_folder import WorkFolder
 from t2t_jax.tasks import task_for
 from t2t_jax.training.layout import memory_advice
+from t2t_jax.training.length_penalty import choose_alpha
 from t2t_jax.training.monitor import Callback, Monitor, Progress
 from t2t_jax.training.objective import Objective
 from t2t_jax.training.results import collect_results
 from t2t_jax.training.resuming import announce_changes, check_resume
 from t2t_jax.training.run import Run, resolve, with_data, with_manifest
-from t2t_jax.training.selection import FinalModel, choose_final_model
+from t2t_jax.training.selection import FinalModel, choose_final_model, with_alpha
 from t2t_jax.training.step import Custom
 from t2t_jax.training.validation import warn_of_long_sources
 
@@ -103,7 +104,7 @@ def train(
             update reuses the state's memory, so copy what you want to keep.
 
     Returns:
-        What it writes to `results.json`: the test scores, the run's cost, and all that it takes to repeat the run.
+        What it writes to `results.json`: the scores, the run's cost, and all that it takes to repeat the run.
     """
     from t2t_jax.store.checkpoints import prove_storage  # Orbax is slow to load
     from t2t_jax.training.loop import fit, restore
@@ -146,9 +147,11 @@ def train(
             final = FinalModel(read_model(work.model, model).params, files.read_json(work.results).get("model_steps"))
         else:
             final = choose_final_model(run, selection, monitor.signals)
+        alpha = choose_alpha(run, final.params, monitor.signals)
+        as_used = with_alpha(run.config, alpha)
         parallel.on_first_host(work.check_lock)
-        parallel.on_first_host(lambda: save_model(work.model, run.config, run.data.vocabulary, final.params))
-        results = collect_results(run, monitor, final, test)
+        parallel.on_first_host(lambda: save_model(work.model, as_used, run.data.vocabulary, final.params))
+        results = collect_results(run, monitor, final, alpha, test)
         parallel.on_first_host(lambda: work.remove_outputs(but=results["outputs"]))
         parallel.on_first_host(lambda: files.write_json(work.results, results))
         monitor.signals.check()

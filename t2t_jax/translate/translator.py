@@ -171,26 +171,30 @@ class Translator:
         return Network(self.model, self._weights.replicas(mesh), mesh, self.vocabulary.absent_ids)
 
 
-def search_lines(translator: Translator, plan: SearchPlan, sentences: Iterable[str]) -> list[list[Any]]:
-    """`Translator.search`, with its options settled."""
+def search_lines(
+    translator: Translator, plan: SearchPlan, sentences: Iterable[str], line_numbers: Sequence[int] = ()
+) -> list[list[Any]]:
+    """`Translator.search`, with its options settled. `line_numbers` are for lines that are taken from a document."""
     lines = checked_lines("sentences", sentences, plan.first_line)
     segments = as_segments(lines, plan, translator.vocabulary)
+    if line_numbers:
+        segments = [each._replace(line_number=n) for each, n in zip(segments, line_numbers, strict=True)]
     translate = functools.partial(translate_segments, translator._network(), translator.vocabulary, plan)
     if plan.split == "sentences":
         results = translate_lines(segments, translate, plan.source_language)
     else:
         results = translate(segments)
-    _warn_of_shortfalls(results, plan)
+    _warn_of_shortfalls(segments, results, plan)
     if plan.details:
         return list(map(_counting_tags_as_words, lines, segments, results))
     return [[Translation(h.text, h.score, h.log_prob, h.ids) for h in result.nbest] for result in results]
 
 
-def _warn_of_shortfalls(results: Sequence[Result], plan: SearchPlan) -> None:
+def _warn_of_shortfalls(segments: Sequence[Segment], results: Sequence[Result], plan: SearchPlan) -> None:
     """One warning for all the lines that have each kind."""
 
     def lines_with(shortfall: Shortfall) -> list[int]:
-        return [number for number, line in enumerate(results, plan.first_line) if shortfall in line.shortfalls]
+        return sorted({s.line_number for s, r in zip(segments, results, strict=True) if shortfall in r.shortfalls})
 
     if lossy := lines_with(Shortfall.LOST_CHARACTER):
         log.warning(f"{_name_lines(lossy)}: a character is left out, since the model's vocabulary lacks it")
