@@ -13,7 +13,8 @@ from t2t_jax.search.search import LiveRows, Position, State, StepLiveFn
 from t2t_jax.search.top_k import Extensions, best_extensions_of_rows
 
 MARGIN = 1.5  # A hypothesis is dropped once its log-probability is this far below the best live one's.
-LIVE_SHARE = 0.6  # about how much of a beam that leaves
+SAME_ENDING = 3  # So is one that ends in this many tokens of a better one, since the two would go on alike.
+LIVE_SHARE = 0.55  # about how much of a beam that leaves
 STEPS_APART = 6  # Before their last few tokens, live hypotheses are mostly the same.
 
 
@@ -33,7 +34,7 @@ class FastSearch(BeamSearch):
         chosen, parents = super().choose(position, beams, best)
         if not drops_hypotheses(self.beam_size, self.nbest):
             return chosen, parents
-        is_hopeless = chosen.log_probs < chosen.log_probs[:, :1] - MARGIN
+        is_hopeless = (chosen.log_probs < chosen.log_probs[:, :1] - MARGIN) | _ends_like_a_better(chosen.ids, position)
         parents = jnp.where(is_hopeless, parents[:, :1], parents)  # so that nothing is kept for them
         parents = jnp.where(beams.done[:, None], jnp.arange(self.beam_size), parents)  # or it is only waiting
         return chosen._replace(log_probs=jnp.where(is_hopeless, -jnp.inf, chosen.log_probs)), parents
@@ -71,6 +72,13 @@ class LiveSearch(FastSearch):
         positions = jnp.broadcast_to(position, beams.done.shape)[rows.sentences]
         logits = self.restrict(logits[:, None], positions, prefix)[:, 0]
         return best_extensions_of_rows(logits, rows.row_of, offsets, 2 * self.beam_size), model_state
+
+
+def _ends_like_a_better(ids: Int[Array, "B W T"], position: Position) -> Bool[Array, "B W"]:
+    """For hypotheses that come best first, with their last tokens at `position`."""
+    places = jnp.maximum(jnp.reshape(position, (-1, 1, 1)) - jnp.arange(SAME_ENDING), 0)
+    endings = jnp.take_along_axis(ids, places, axis=2, mode="clip")
+    return jnp.tril((endings[:, :, None] == endings[:, None]).all(axis=-1), k=-1).any(axis=-1)
 
 
 def _is_live(beams: Beams) -> Bool[Array, "B W"]:

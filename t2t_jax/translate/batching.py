@@ -4,6 +4,7 @@ Beam search takes long queues, which a pool works through. Sampling and scoring 
 """
 
 import concurrent.futures
+import dataclasses
 import itertools
 import math
 import os
@@ -91,12 +92,15 @@ class Queue(NamedTuple):
 def _search_in_queues(
     network: Network, search: Search, requests: Sequence[Request], padded_prefix: int, capacity: Capacity
 ) -> list[Hypotheses]:
+    any_alpha = dataclasses.replace(search, decode=search.decode.model_copy(update={"alpha": 0.0}))
+
     def launch(queue: Queue) -> Outcome:
         picked = []
         for device in range(capacity.devices):
             share = [requests[index] for index in queue.indices[device :: capacity.devices]]
             picked += share + [Request([])] * (queue.device_rows - len(share))
-        return compiled_search(search, queue.pool, network, _as_rows(picked, queue.length, padded_prefix))
+        rows = _as_rows(picked, queue.length, padded_prefix)
+        return compiled_search(any_alpha, queue.pool, network, rows, float(search.decode.alpha))
 
     results: list[Any] = [None] * len(requests)
     lengths = {index: len(request.ids) for index, request in enumerate(requests)}

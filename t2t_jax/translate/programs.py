@@ -60,14 +60,17 @@ class _Encoded(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def compiled_search(search: Search, pool: PoolShape, network: Network, queue: Rows) -> Outcome:
-    """Each device works through its own rows of the queue, with a pool of its own."""
+def compiled_search(search: Search, pool: PoolShape, network: Network, queue: Rows, alpha: float) -> Outcome:
+    """Each device works through its own rows of the queue, with a pool of its own.
+
+    `alpha` takes the place of the search's, so that one program serves all values.
+    """
 
     def on_one_device(network: Network, queue: Rows) -> Outcome:
         encode = jax.jit(functools.partial(_encode, search, network))  # so that it is traced once
         first_group = jax.tree.map(lambda x: x[: pool.slots], queue)
         decoder = _decoder(search, network, encode(first_group), pool.room)  # of which only the functions are used
-        beam_search = _beam_search(search, network, decoder, queue)
+        beam_search = _beam_search(search, network, decoder, queue, alpha)
 
         def start(encoded: _Encoded) -> Beams:
             state = _decoder(search, network, encoded, beam_search.state_size(pool.room)).state
@@ -108,13 +111,13 @@ def _is_live(search: Search, network: Network) -> bool:
     return suits_beam and all(can_step_live(model) for model, _ in network.members())
 
 
-def _beam_search(search: Search, network: Network, decoder: Decoder, rows: Rows) -> BeamSearch:
+def _beam_search(search: Search, network: Network, decoder: Decoder, rows: Rows, alpha: float) -> BeamSearch:
     settings: dict[str, Any] = {
         **_output_rules(search, rows),
         "step": decoder.step,
         "reorder": decoder.reorder,
         "beam_size": search.decode.beam_size,
-        "alpha": search.decode.alpha,
+        "alpha": alpha,
         "penalty": length_penalty if search.decode.length_penalty == "paper" else power_penalty,
         "nbest": search.nbest,
     }

@@ -30,8 +30,8 @@ queue, tokens = (
     t2t_jax.Tokens(*[batch] * 3),
 )
 traced_programs = {
-    "search": programs.compiled_search.trace(search, pool, network, queue),
-    "fast search": programs.compiled_search.trace(fast, pool, network, queue),
+    "search": programs.compiled_search.trace(search, pool, network, queue, 0.6),
+    "fast search": programs.compiled_search.trace(fast, pool, network, queue, 0.6),
     "score": programs.compiled_score.trace(network, tokens, tokens),
 }
 print(json.dumps({name: traced.lower().compile().as_text() for name, traced in traced_programs.items()}))
