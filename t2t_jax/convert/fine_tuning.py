@@ -1,15 +1,20 @@
-"""What an imported model needs of a run that starts from it."""
+"""Readies a trained or imported model for a run that starts from it."""
 
 import numpy as np
 
 from t2t_jax.base import files
 from t2t_jax.base.errors import InputError
-from t2t_jax.base.languages import same_direction, split_pair
+from t2t_jax.base.languages import same_direction
 from t2t_jax.config import Config
+from t2t_jax.data.growing import replaced_ids
+from t2t_jax.data.vocab import Vocabulary
 from t2t_jax.store.model_folder import Trained
 
 # How far an absent id's bias is below all others. Label smoothing adds a share of this to the loss, so it is modest.
 ABSENT_MARGIN = 100.0
+# How far a new row is moved towards the mean of all, whose logit is low, so that it takes little from the old ids.
+TOWARDS_MEAN = 0.25
+BY_ID = ("table", "output_table", "bias")  # the embedding's parameters that have a row for each id
 
 
 def ready_to_train(start: Trained, config: Config, name: files.PathLike | None) -> Trained:
@@ -20,12 +25,14 @@ def ready_to_train(start: Trained, config: Config, name: files.PathLike | None) 
             f"train.both_directions_steps needs sides that can change places, but --init-from {name} starts every "
             f"source with {prefix!r}; set it to 0"
         )
-    for langs in (config.data.langs, *(corpus.langs for corpus in config.data.corpora)):
-        if prefix and known and langs and not same_direction(known, split_pair(langs)):
-            raise InputError(
-                f"--init-from {name} starts every sentence with {prefix!r}, which asks for {start.config.data.langs}; "
-                f"for {langs}, import the checkpoint again with those --langs or another --source-prefix"
-            )
+    # The checkpoint may list a prefix for that direction, which is a better start than a new tag.
+    asked, wants_new_language = config.data.languages, config.vocab.grow or config.data.corpora
+    if prefix and known and asked and not same_direction(known, asked) and not wants_new_language:
+        raise InputError(
+            f"--init-from {name} starts every sentence with {prefix!r}, which asks for {start.config.data.langs}; "
+            f"for {config.data.langs}, import the checkpoint again with those --langs or another --source-prefix, "
+            "or set vocab.grow to teach it a new language"
+        )
     absent_ids = list(start.vocabulary.absent_ids)
     if not absent_ids or not start.config.model.logits_bias:
         return start
@@ -33,3 +40,15 @@ def ready_to_train(start: Trained, config: Config, name: files.PathLike | None) 
     bias = np.array(embedding["bias"])
     bias[absent_ids] = np.delete(bias, absent_ids).min() - ABSENT_MARGIN
     return start._replace(params=start.params | {"embedding": embedding | {"bias": bias}})
+
+
+def with_vocabulary(start: Trained, grown: Vocabulary) -> Trained:
+    """Starts each new id from the rows that it replaces. Its logit is a mean of old ones, and so never the highest."""
+    embedding = dict(start.params["embedding"])
+    if len(grown) > len(start.vocabulary):
+        replaced = replaced_ids(start.vocabulary, grown)
+        for name in embedding.keys() & BY_ID:
+            rows = np.asarray(embedding[name])
+            of_pieces = np.array([rows[ids].mean(axis=0) for ids in replaced])
+            embedding[name] = np.concatenate([rows, (1 - TOWARDS_MEAN) * of_pieces + TOWARDS_MEAN * rows.mean(axis=0)])
+    return Trained(start.config, grown, start.params | {"embedding": embedding})

@@ -14,11 +14,13 @@ from t2t_jax.base import files
 from t2t_jax.base.clean import clean
 from t2t_jax.base.errors import InputError
 from t2t_jax.base.example import Example
+from t2t_jax.base.languages import split_pair
 from t2t_jax.base.progress import progress_bar
 from t2t_jax.config import Config, CorpusConfig, DataConfig
 from t2t_jax.config.auto import CorpusProfile, longest_row, row_length
 from t2t_jax.data import sources, store
 from t2t_jax.data.filters import Cleaner, wording
+from t2t_jax.data.growing import Text, add_pieces, add_tags, known_languages
 from t2t_jax.data.prepared import EvalSet, Prepared, all_sets, write_examples
 from t2t_jax.data.sources import Part, Shard, TaskData
 from t2t_jax.data.spool import Spool, SpooledPair, sample
@@ -70,16 +72,22 @@ def build_corpus(
     data_dir: Path,
     vocabulary: Vocabulary | None,
     choose: ChooseSettings | None = None,
+    start: DataConfig | None = None,
     keep_held_out_copies: bool = False,
     first_rules: bool = False,
 ) -> dict[str, Any]:
     """Writes a prepared corpus into `out`, and returns its manifest's hashes and reports.
 
+    With `start`, the data settings of the model that `vocabulary` is from, that grows by what the corpus needs.
     `keep_held_out_copies` gives the tokens of the first release, which left a held-out pair's repeats in training.
     `first_rules` is `Cleaner`'s.
     """
     parts, summary = sources.open_parts(config.data, task, data_dir), Summary()
     corpora = [part.corpus for part in parts["train"]]
+    old_languages: list[str] = []
+    if vocabulary and start:
+        old_languages = known_languages(vocabulary, start)
+        vocabulary = add_tags(vocabulary, corpora, start)
     tagging = _tagging(parts["train"], vocabulary)
     cleaner = Cleaner(config.data, corpora, summary, first_rules)
     evaluated = {split: [_read_whole(part, tagging) for part in parts[split]] for split in ("valid", "test")}
@@ -104,11 +112,16 @@ def build_corpus(
     if choose:
         profile = _profile(spool, cleaner.kept, config, has_tags=bool(tagging.reserved))
         config = choose(profile)
-    if vocabulary is None:
+    if vocabulary is None or (start and config.vocab.grow):
         log.info("learning the vocabulary")
-        text = _vocabulary_text(spool, not_noise, cleaner.kept, tagging, config.vocab.sample_sentences)
-        vocabulary = task.learn_vocabulary(*text, config.vocab, tagging.reserved)
-        del text
+        texts = _vocabulary_text(spool, not_noise, cleaner.kept, tagging, config.vocab.sample_sentences)
+        if vocabulary:
+            vocabulary = add_pieces(vocabulary, texts, old_languages, config.vocab.grow)
+        else:
+            vocabulary = task.learn_vocabulary(
+                _sentences(texts, "source"), _sentences(texts, "target"), config.vocab, tagging.reserved
+            )
+        del texts
     if choose:
         profile = profile._replace(long_valid_tokens=_long_sentence_tokens(own_validation, vocabulary))
         config, manifest["profile"] = choose(profile), profile._asdict()
@@ -151,7 +164,9 @@ def rebuild_sets(
 
 def _tagging(training: Sequence[Part], vocabulary: Vocabulary | None) -> Tagging:
     corpora = [part.corpus for part in training]
-    return Tagging(corpora, vocabulary.tags if vocabulary else None, bool(vocabulary and vocabulary.needs_target_tag))
+    if vocabulary is None:
+        return Tagging(corpora, given=(), needs_target_tag=False, can_grow=True)
+    return Tagging(corpora, vocabulary.tags, vocabulary.needs_target_tag, can_grow=False)
 
 
 def _sources_of(sets: Iterable[_Evaluated]) -> set[str]:
@@ -253,20 +268,26 @@ def _long_sentence_tokens(examples: Sequence[Example], vocabulary: Vocabulary) -
     return math.ceil(np.percentile(lengths, 99)) if lengths else 0
 
 
-def _vocabulary_text(
-    spool: Spool, among: np.ndarray, kept: np.ndarray, tagging: Tagging, sentences: int
-) -> tuple[list[str], list[str]]:
+def _vocabulary_text(spool: Spool, among: np.ndarray, kept: np.ndarray, tagging: Tagging, sentences: int) -> list[Text]:
     """The sources and targets of a sample of each language pair. A small pair's text is repeated to fill its share."""
     sizes = [int(mask.sum()) for mask in _by_language_pair(spool, among, tagging)]
     shares = np.array(sizes) ** FAIRNESS_EXPONENT
     for_the_largest = min(max(sizes), math.ceil(sentences / 2) * shares.max() / shares.sum())
-    text: list[tuple[str, str]] = []
-    for mask, size, share in zip(_by_language_pair(spool, among, tagging), sizes, shares / shares.max(), strict=True):
+    masks, texts = _by_language_pair(spool, among, tagging), []
+    for langs, mask, size, share in zip(tagging.pairs, masks, sizes, shares / shares.max(), strict=True):
         wanted = round(for_the_largest * share)
         chosen = sample(mask, wanted, "vocabulary")
         pairs = [(pair.source, pair.target) for pair in spool.read(chosen & kept if (chosen & kept).any() else chosen)]
-        text += itertools.islice(itertools.cycle(pairs), wanted) if wanted > size else pairs
-    return [source for source, _ in text], [target for _, target in text]
+        if wanted > size:
+            pairs = list(itertools.islice(itertools.cycle(pairs), wanted))
+        source_language, target_language = split_pair(langs) if langs else (None, None)
+        texts.append(Text("source", source_language, [source for source, _ in pairs]))
+        texts.append(Text("target", target_language, [target for _, target in pairs]))
+    return texts
+
+
+def _sentences(texts: Sequence[Text], side: Side) -> list[str]:
+    return [sentence for text in texts if text.side == side for sentence in text.sentences]
 
 
 def _write_tokens(

@@ -52,8 +52,9 @@ class Tagging:
 
     Args:
         training: The training corpora.
-        given: The tags of a vocabulary that exists already, or None if one is to be learnt.
+        given: The tags of a vocabulary that exists already.
         needs_target_tag: Whether that vocabulary's model was trained with target tags.
+        can_grow: Whether there may be other tags than those.
 
     Attributes:
         pairs: The `langs` of each different language pair in training, as first spelled. None if they are not stated.
@@ -61,7 +62,9 @@ class Tagging:
         reserved: The tags that the vocabulary must have.
     """
 
-    def __init__(self, training: Sequence[CorpusConfig], given: Sequence[str] | None, needs_target_tag: bool) -> None:
+    def __init__(
+        self, training: Sequence[CorpusConfig], given: Sequence[str], needs_target_tag: bool, can_grow: bool
+    ) -> None:
         self.pairs: list[str | None] = []
         for corpus in training:
             if self._pair_number(corpus.langs) is None:
@@ -70,16 +73,16 @@ class Tagging:
             self.pairs.remove(None)
         self.pair_numbers = [self._pair_number(corpus.langs) or 0 for corpus in training]
         self._uses_target_tags = len(self.pairs) > 1 or needs_target_tag
-        self._target_tags: list[str] = list(given or ())
-        if given is None and self._uses_target_tags:
+        self._target_tags: list[str] = list(given)
+        if can_grow and self._uses_target_tags:
             for language in map(self._target_language, training):
                 if not find_target_tag(language, self._target_tags):
                     self._target_tags.append(target_tag(language))
         self.reserved = list(dict.fromkeys(tag for corpus in training for tag in self.tags_of(corpus)))
-        if given is not None and (missing := [tag for tag in self.reserved if tag not in given]):
+        if not can_grow and (missing := [tag for tag in self.reserved if tag not in given]):
             raise InputError(
-                f"the vocabulary has no token for the tag {missing[0]}, and a given vocabulary cannot grow; "
-                "leave the tag out, or train a model with it from the start"
+                f"the vocabulary has no token for the tag {missing[0]}, and only that of a translation model "
+                "given to --init-from can grow; leave the tag out, or train a model with it from the start"
             )
 
     def _pair_number(self, langs: str | None) -> int | None:

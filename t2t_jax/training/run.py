@@ -13,7 +13,7 @@ from t2t_jax.base import files
 from t2t_jax.base.errors import InputError
 from t2t_jax.config import Config, Role, own_settings, roles, settings_with
 from t2t_jax.config.auto import CorpusProfile, describe_choices, fit_to_corpus
-from t2t_jax.convert.fine_tuning import ready_to_train
+from t2t_jax.convert.fine_tuning import ready_to_train, with_vocabulary
 from t2t_jax.data import sources
 from t2t_jax.data.prepared import MANIFEST, Prepared, token_digests
 from t2t_jax.devices import parallel
@@ -189,6 +189,7 @@ def resolve(
         config = resuming.keep_values(config, command, earlier, work, has_start=start_id is not None)
     if config.train.needs_init_from and not (start_id or earlier):
         raise InputError("this config tunes a trained model (train.needs_init_from); name one with --init-from")
+    _check_growth(config, has_start=bool(start_id or earlier))
     if custom is not None:
         config = _record_custom(config, custom)
         _check_same_on_all_hosts(config)
@@ -225,8 +226,11 @@ def with_manifest(run: Run, manifest: dict[str, Any]) -> Run:
 
 
 def with_data(run: Run) -> Run:
-    """The same run, once its data is in place."""
-    return dataclasses.replace(run, _data=Prepared(run.work.data))
+    """The same run, once its data is in place. Its start then has that data's vocabulary, which may have grown."""
+    data, start = Prepared(run.work.data), run.start
+    if start and run.trains and not run.has_begun:
+        start = with_vocabulary(start, data.vocabulary)
+    return dataclasses.replace(run, start=start, _data=data)
 
 
 def _checked(run: Run) -> Run:
@@ -287,6 +291,16 @@ def _inherit_from_model(config: Config, theirs: Config, name: files.PathLike | N
 def _check_vocabulary_file(config: Config, start: Trained, name: files.PathLike | None) -> None:
     if config.vocab.file and files.sha256(files.path(config.vocab.file)) not in start.vocabulary.digests.values():
         raise InputError(f"vocab.file is not the vocabulary of --init-from {name}; leave the setting out")
+
+
+def _check_growth(config: Config, has_start: bool) -> None:
+    if config.vocab.grow and not has_start:
+        raise InputError(
+            "vocab.grow adds pieces to a trained model's vocabulary; name the model with --init-from, or for a new "
+            "model set vocab.size"
+        )
+    if config.vocab.grow and config.data.task != "translation":
+        raise InputError("a parser's vocabulary cannot grow; leave vocab.grow out")
 
 
 def _record_custom(config: Config, custom: Custom) -> Config:

@@ -180,6 +180,7 @@ def _draft_data(run: Run, stack: contextlib.ExitStack) -> Draft:
         choose=functools.partial(fit_to_corpus, config) if config.train.auto else None,
         frozen=run.earlier.tokens if run.earlier else None,
         absent=run.absent_files(),
+        start=run.start.config.data if run.start and config.data.task == "translation" else None,
     )
     return prepare_corpus(request, Prepared(folder) if (folder / MANIFEST).exists() else None, scratch)
 
