@@ -7,6 +7,7 @@ import json
 import numpy as np
 import pytest
 import sentencepiece
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 import t2t_jax
 from t2t_jax import Config, InputError
@@ -88,6 +89,13 @@ def test_t5_keeps_its_prefix_for_its_own_target_and_never_gives_it_to_another():
 @pytest.mark.parametrize(("kind", "langs"), [("ours", "es-bzd"), ("marian", "es-bzd"), ("t5", "fr-deu")])
 def test_one_pair_needs_no_tag(kind, langs):
     assert add_tags(old(kind), [CorpusConfig(files="a", langs=langs)], START).files == old(kind).files
+
+
+def test_pieces_that_a_unigram_model_expects_to_meet_often_stay_apart():
+    pieces = [{"piece": piece, "score": score} for piece, score in {"▁": -0.5, "a": -0.5, "x": -9}.items()]
+    pieces += [{"piece": "<unk>", "type": "UNKNOWN"}, {"piece": "</s>", "type": "CONTROL"}]
+    before = t2t_jax.Vocabulary(ModelProto(pieces=pieces).SerializeToString())
+    assert add_pieces(before, [Text("source", None, ["a a a x"])], [], 1).pieces[5:] == ["▁x"]
 
 
 def test_a_corpus_tag_is_added_to_our_vocabulary_and_refused_for_an_imported_one():
