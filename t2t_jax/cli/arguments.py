@@ -133,6 +133,11 @@ def add_search(parser: Parser) -> None:
     )
 
 
+def add_mbr(parser: Parser) -> None:
+    text = "of N candidates, take the one that agrees best with the others by chrF"
+    parser.add_argument("--mbr", type=int, metavar="N", help=text)
+
+
 def add_split(parser: Parser, default: str) -> None:
     text = f"cut every line into sentences, or only lines that are too long for the model (default: {default})"
     parser.add_argument("--split", choices=("sentences", "long"), help=text)

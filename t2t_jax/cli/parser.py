@@ -15,6 +15,7 @@ from t2t_jax.cli.arguments import (
     add_hosts,
     add_init_from,
     add_json,
+    add_mbr,
     add_metric,
     add_model,
     add_one_side,
@@ -75,7 +76,7 @@ def make_parser() -> Parser:
         "translate",
         "translate lines of text, or the prose of a document",
         "runs/demo --input text.en --output text.de",
-        (add_model, add_streams, add_search, add_device, add_target, add_ensemble),
+        (add_model, add_streams, add_search, add_mbr, add_device, add_target, add_ensemble),
     )
     parser.add_argument(
         "--format", choices=SUFFIXES, help="of the input (default: by the suffix of --input, and text for a pipe)"
@@ -100,7 +101,7 @@ def make_parser() -> Parser:
         "evaluate",
         "translate a test set and score it",
         "runs/mine --test test.en test.de",
-        (add_model, add_reading, add_search, add_scoring, add_device, add_json, add_target, add_ensemble),
+        (add_model, add_reading, add_search, add_mbr, add_scoring, add_device, add_json, add_target, add_ensemble),
     )
     add_split(parser, default="long")
     add_corpus(parser, "--test", "the test pairs", required=True)

@@ -125,6 +125,7 @@ class VocabConfig(_Section):
     """The `[vocab]` section: the vocabulary that both languages share (paper, section 5.1)."""
 
     size: Annotated[Count, Role.TOKENS] = 37_000
+    grow: Annotated[Index, Role.TOKENS] = 0
     sample_sentences: Annotated[Count, Role.TOKENS] = 1_000_000
     file: Annotated[str | None, Role.FILES] = None
     unit: Annotated[Literal["piece", "word"], Role.TOKENS] = "piece"

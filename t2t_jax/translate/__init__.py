@@ -6,4 +6,5 @@ documents/  finds its sentences, and keeps its layout
 chunks      cuts what is too long, turns each chunk into ids, and the ids that are found into text
 batching    deals the ids into batches of a few shapes
 programs    runs a search of `t2t_jax.search` on the devices, over the steps of `decoders` and with `weights`
+mbr         if asked to, chooses among what is found
 """

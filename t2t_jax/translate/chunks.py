@@ -16,6 +16,7 @@ from t2t_jax.search.search import WILDCARD, Hypotheses
 from t2t_jax.translate import batching
 from t2t_jax.translate.alignment import Stretch, join_links, link_words
 from t2t_jax.translate.batching import Request
+from t2t_jax.translate.mbr import by_agreement
 from t2t_jax.translate.plan import SearchPlan
 from t2t_jax.translate.programs import Network, compiled_details
 from t2t_jax.translate.segments import (
@@ -52,7 +53,7 @@ def translate_segments(
     found = _search(network, vocabulary, plan, requests)
     # From here on, each chunk has its candidates as text, whichever search found them.
     results = [
-        _as_text(row, chunk.text, request.line_number, vocabulary)
+        _as_text(row, chunk.text, request.line_number, vocabulary, plan.kept_by_mbr)
         for row, chunk, request in zip(found, chunks, requests, strict=True)
     ]
     if plan.details:
@@ -132,7 +133,9 @@ def _needs_room(ids: list[int], eos_id: int) -> bool:
     return all(ids[start : start + LOOP_TOKENS] != end for start in range(len(ids) - LOOP_TOKENS))
 
 
-def _as_text(found: Hypotheses, source: str, line_number: int, vocabulary: Vocabulary) -> Result:
+def _as_text(
+    found: Hypotheses, source: str, line_number: int, vocabulary: Vocabulary, kept_by_mbr: int | None
+) -> Result:
     """One row of a search's output, as text."""
     nbest = []
     for padded_ids, length, log_prob, score in zip(*found, strict=True):
@@ -144,6 +147,8 @@ def _as_text(found: Hypotheses, source: str, line_number: int, vocabulary: Vocab
             nbest.append(DetailedTranslation(text, float(score), float(log_prob), ids, [], [], []))
     if not nbest:
         raise InputError(f"line {line_number}: the model gives no finite score; its weights are broken")
+    if kept_by_mbr:
+        nbest = by_agreement(nbest)[:kept_by_mbr]
     shortfalls = Shortfall.NONE
     if vocabulary.eos_id not in nbest[0].ids:
         shortfalls |= Shortfall.CUT_OFF

@@ -54,6 +54,7 @@ class SearchOptions(TypedDict, total=False):
     length_penalty: str | None
     max_extra_length: int | None
     nbest: int
+    mbr: int | None
     sampling: Sampling | None
     split: Split | None
     to: str | None
@@ -86,6 +87,7 @@ class SearchPlan:
 
     search: Search
     seed: int  # for sampling
+    kept_by_mbr: int | None  # how many of the search's hypotheses MBR keeps; None without it
     split: Split
     target_tag: str | None  # for the lines that have none of their own
     source_language: str | None
@@ -109,10 +111,12 @@ class SearchPlan:
         nbest = options.get("nbest", 1)
         if not 1 <= nbest <= MAX_BEAM_SIZE:
             raise InputError(f"nbest must be from 1 to {MAX_BEAM_SIZE}, not {nbest}")
+        if (mbr := options.get("mbr")) is not None:
+            _check_mbr(mbr, nbest, None if sampling else options.get("beam_size"), config)
 
         settings = {key: options.get(key) for key in DecodeConfig.model_fields}
         if settings["beam_size"] is None:
-            settings["beam_size"] = max(config.decode.beam_size, nbest)
+            settings["beam_size"] = max(config.decode.beam_size, mbr or nbest)
         decode = config.replace({f"decode.{key}": value for key, value in settings.items() if value is not None}).decode
         if nbest > decode.beam_size and not sampling:
             raise InputError(f"nbest must be from 1 to the beam size, {decode.beam_size}, not {nbest}")
@@ -132,12 +136,13 @@ class SearchPlan:
             eos_id=vocabulary.eos_id,
             banned_ids=vocabulary.banned_ids + (constraint.banned_ids if constraint else ()),
             constraint=constraint,
-            nbest=int(nbest),
+            nbest=int(mbr or nbest),
             sampling=dataclasses.replace(sampling, seed=0) if sampling else None,
         )
         return cls(
             search=search,
             seed=sampling.seed if sampling else 0,
+            kept_by_mbr=int(nbest) if mbr else None,
             split=split,
             target_tag=_target_tag(options.get("to"), target_language, vocabulary),
             source_language=source_language,
@@ -147,6 +152,17 @@ class SearchPlan:
             prefixes=options.get("prefixes"),
             first_line=options.get("first_line", 1),
         )
+
+
+def _check_mbr(mbr: int, nbest: int, beam_size: int | None, config: Config) -> None:
+    if config.data.task != "translation":
+        raise InputError("--mbr compares text by chrF, which says nothing of a parser's trees")
+    if not 2 <= mbr <= MAX_BEAM_SIZE:
+        raise InputError(f"--mbr must be from 2 to {MAX_BEAM_SIZE}, not {mbr}")
+    if nbest > mbr:
+        raise InputError(f"--nbest {nbest} asks for more than the {mbr} candidates of --mbr")
+    if beam_size is not None and beam_size < mbr:
+        raise InputError(f"--beam-size {beam_size} cannot give the {mbr} candidates of --mbr; leave it out")
 
 
 def _refuse_beam_options(options: SearchOptions) -> None:

@@ -116,6 +116,8 @@ class Translator:
                 than its source. Output that is cut off there gets a warning. Giving it turns `decode.more_room` off.
             nbest: How many hypotheses to return for each sentence, by default 1. The model's beam is widened if it
                 has fewer.
+            mbr: Searches or samples this many candidates for each sentence, and ranks them by how well each agrees
+                with the others by chrF, which becomes its score. The model's beam is widened if it has fewer.
             sampling: A `Sampling`, to draw the hypotheses at random in place of beam search, whose options it refuses.
             split: With "long", the default, the model sees each line whole unless it is too long. With "sentences"
                 it sees one sentence at a time, and indents, bullets, links and placeholders are copied.
