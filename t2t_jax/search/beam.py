@@ -175,10 +175,6 @@ class BeamSearch:
         """How many steps of W hypotheses the model's state must hold, for searches of up to `room` steps."""
         return room
 
-    def has_room(self, position: Position, beams: Beams, room: int) -> Bool[Array, " B"]:
-        """Whether a state of that size can take the step at `position`."""
-        return position < room
-
     def last_tokens(self, position: Position, beams: Beams) -> Int[Array, "B W"]:
         """Each hypothesis's token before `position`, which at the start is 0."""
         return jnp.sum(beams.ids, axis=2, where=jnp.arange(self.max_length) == jnp.reshape(position - 1, (-1, 1, 1)))

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +11,11 @@ from t2t_jax.search.beam import Beams, BeamSearch
 from t2t_jax.search.search import LiveRows, Position, State, StepLiveFn
 from t2t_jax.search.top_k import Extensions, best_extensions_of_rows
 
-MARGIN = 1.5  # A hypothesis is dropped once its log-probability is this far below the best live one's.
-SAME_ENDING = 3  # So is one that ends in this many tokens of a better one, since the two would go on alike.
+# A hypothesis is hopeless if
+MARGIN = 1.5  # its log-probability is this far below the best live one's,
+TOKENS_APART = 10  # or it parted from that one more than this many tokens ago, and has not overtaken it,
+SAME_ENDING = 3  # or it ends in this many tokens of a better one, since the two would go on alike.
 LIVE_SHARE = 0.55  # about how much of a beam that leaves
-STEPS_APART = 6  # Before their last few tokens, live hypotheses are mostly the same.
 
 
 def drops_hypotheses(beam_size: int, nbest: int) -> bool:
@@ -34,13 +34,13 @@ class FastSearch(BeamSearch):
         chosen, parents = super().choose(position, beams, best)
         if not drops_hypotheses(self.beam_size, self.nbest):
             return chosen, parents
-        is_hopeless = (chosen.log_probs < chosen.log_probs[:, :1] - MARGIN) | _ends_like_a_better(chosen.ids, position)
+        is_hopeless = _is_hopeless(chosen, position)
         parents = jnp.where(is_hopeless, parents[:, :1], parents)  # so that nothing is kept for them
         parents = jnp.where(beams.done[:, None], jnp.arange(self.beam_size), parents)  # or it is only waiting
         return chosen._replace(log_probs=jnp.where(is_hopeless, -jnp.inf, chosen.log_probs)), parents
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True)
 class LiveSearch(FastSearch):
     """The same search, in which the model computes only the live hypotheses, in a fixed number of rows.
 
@@ -48,7 +48,6 @@ class LiveSearch(FastSearch):
     """
 
     step: StepLiveFn  # type: ignore[assignment]
-    has_free_slots: Callable[[State], Bool[Array, " B"]]  # whether the model's state can take another step
 
     def computed_rows(self, sentences: int) -> int:
         """How many hypotheses the model computes in one step."""
@@ -58,10 +57,9 @@ class LiveSearch(FastSearch):
         return ~beams.done & (jnp.cumsum(_is_live(beams).sum(axis=1)) <= self.computed_rows(len(beams.done)))
 
     def state_size(self, room: int) -> int:
-        return min(room, math.ceil(room / self.beam_size) + STEPS_APART)
-
-    def has_room(self, position: Position, beams: Beams, room: int) -> Bool[Array, " B"]:
-        return self.has_free_slots(beams.model_state)
+        """The state keeps only what live hypotheses descend from, and they share all but their last tokens."""
+        tokens = room + (self.beam_size - 1) * min(room, TOKENS_APART)
+        return math.ceil(tokens / self.beam_size)
 
     def extend(self, position: Position, beams: Beams) -> tuple[Extensions, State]:
         is_live = _is_live(beams)
@@ -74,11 +72,14 @@ class LiveSearch(FastSearch):
         return best_extensions_of_rows(logits, rows.row_of, offsets, 2 * self.beam_size), model_state
 
 
-def _ends_like_a_better(ids: Int[Array, "B W T"], position: Position) -> Bool[Array, "B W"]:
+def _is_hopeless(beams: Beams, position: Position) -> Bool[Array, "B W"]:
     """For hypotheses that come best first, with their last tokens at `position`."""
-    places = jnp.maximum(jnp.reshape(position, (-1, 1, 1)) - jnp.arange(SAME_ENDING), 0)
-    endings = jnp.take_along_axis(ids, places, axis=2, mode="clip")
-    return jnp.tril((endings[:, :, None] == endings[:, None]).all(axis=-1), k=-1).any(axis=-1)
+    ids, position = beams.ids, jnp.reshape(position, (-1, 1, 1))
+    is_far_behind = beams.log_probs < beams.log_probs[:, :1] - MARGIN
+    parted_long_ago = ((ids != ids[:, :1]) & (jnp.arange(ids.shape[2]) <= position - TOKENS_APART)).any(axis=2)
+    endings = jnp.take_along_axis(ids, jnp.maximum(position - jnp.arange(SAME_ENDING), 0), axis=2, mode="clip")
+    ends_like_a_better = jnp.tril((endings[:, :, None] == endings[:, None]).all(axis=3), k=-1).any(axis=2)
+    return is_far_behind | parted_long_ago | ends_like_a_better
 
 
 def _is_live(beams: Beams) -> Bool[Array, "B W"]:

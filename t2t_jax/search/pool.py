@@ -32,7 +32,6 @@ class _Pool(NamedTuple):
     beams: Beams
     positions: Int[Array, " B"]
     sentences: Int[Array, " B"]  # each slot's place in the queue
-    has_room: Bool[Array, " B"]  # for its next step
 
 
 class _Progress(NamedTuple):
@@ -61,20 +60,18 @@ def search_queue(
     capacity = len(jax.tree.leaves(queue)[0])
 
     def is_free(pool: _Pool) -> Bool[Array, " B"]:
-        return pool.beams.done | ~pool.has_room
+        return pool.beams.done | (pool.positions == shape.room)
 
     def advance(pool: _Pool) -> _Pool:
         """A slot that is free, or that has to wait, stays as it is."""
         moves = search.takes_step(pool.beams._replace(done=is_free(pool)))
-        new = search.advance(pool.positions, pool.beams._replace(done=~moves))
+        new = search.advance(jnp.minimum(pool.positions, shape.room - 1), pool.beams._replace(done=~moves))
         beams = _where(moves, new._replace(model_state=None), pool.beams._replace(model_state=None))
-        positions = pool.positions + moves
-        has_room = jnp.where(moves, search.has_room(positions, new, shape.room), pool.has_room)
-        return _Pool(beams._replace(model_state=new.model_state), positions, pool.sentences, has_room)
+        return _Pool(beams._replace(model_state=new.model_state), pool.positions + moves, pool.sentences)
 
     def admit(pool: _Pool, encoded: State, first: Array) -> _Pool:
         sentences = first + jnp.arange(shape.refill)
-        newcomers = _Pool(start(encoded), jnp.zeros_like(sentences), sentences, jnp.ones(shape.refill, bool))
+        newcomers = _Pool(start(encoded), jnp.zeros_like(sentences), sentences)
         (slots,) = jnp.nonzero(is_free(pool), size=shape.refill)
         return jax.tree.map(lambda old, new: old.at[slots].set(new, unique_indices=True), pool, newcomers)
 
@@ -99,7 +96,7 @@ def search_queue(
     empty = _zeros(shapes, shape.slots)._replace(done=jnp.ones(shape.slots, bool))
     nowhere = jnp.full(shape.slots, capacity)  # JAX drops what is written past an array's end
     progress = _Progress(
-        _Pool(empty, positions=jnp.zeros_like(nowhere), sentences=nowhere, has_room=jnp.ones(shape.slots, bool)),
+        _Pool(empty, positions=jnp.zeros_like(nowhere), sentences=nowhere),
         Outcome(_zeros(shapes.finished, capacity), needs_room=jnp.zeros(capacity, bool)),
     )
     return jax.lax.fori_loop(0, _divide_up(count, shape.slots), search_group, progress).outcome

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from t2t_jax.base.batch import Tokens
 from t2t_jax.model.attention import MultiHeadAttention
@@ -85,9 +85,3 @@ def _claim_free_slots(state: LiveCache, position: Int[Array, "B 1"]) -> tuple[Li
     positions = jnp.where(is_own.any(axis=1), position, slots.positions)
     claimed = LiveCache(cache._replace(ancestors=ancestors | is_own), slots._replace(positions=positions))
     return claimed, is_own.argmax(axis=2)
-
-
-def has_free_slots(states: tuple[LiveCache, ...]) -> Bool[Array, " B"]:
-    """Whether there is one for each hypothesis. The models of an ensemble all use the same."""
-    ancestors = states[0].cache.ancestors
-    return (~ancestors.any(axis=1)).sum(axis=1) >= ancestors.shape[1]

@@ -21,7 +21,7 @@ from t2t_jax.search.pool import Outcome, PoolShape, search_queue
 from t2t_jax.search.sampling import sample
 from t2t_jax.search.search import Decoder, Hypotheses, combine, mean_of_probabilities
 from t2t_jax.translate.decoders import Models, cache_width, cast_once, members, model_decoder, without
-from t2t_jax.translate.live_step import can_step_live, has_free_slots, live_decoder
+from t2t_jax.translate.live_step import can_step_live, live_decoder
 from t2t_jax.translate.plan import Search
 
 
@@ -122,7 +122,7 @@ def _beam_search(search: Search, network: Network, decoder: Decoder, rows: Rows,
         "nbest": search.nbest,
     }
     if _is_live(search, network):
-        return LiveSearch(**settings, has_free_slots=has_free_slots)
+        return LiveSearch(**settings)
     return FastSearch(**settings) if search.decode.search == "fast" else BeamSearch(**settings)
 
 

@@ -49,7 +49,7 @@ def test_computing_only_live_hypotheses_changes_no_result_though_sentences_have_
         return rows.collect(logits), (tables, jnp.where(has_rows.any(axis=1, keepdims=True), older, state[1]))
 
     options = {"max_length": 12, "eos_id": EOS, "beam_size": 3, "min_length": 1, "banned_ids": (4,), "reorder": reorder}
-    lean = LiveSearch(step=step_live, has_free_slots=lambda state: True, **options)
+    lean = LiveSearch(step_live, **options)
     found, expected = in_a_pool(lean, PoolShape(8, 2, 12)), all_at_once(FastSearch(step, **options))
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a[:21], b[:21], atol=1e-5), found.hypotheses, expected)
     assert lean.computed_rows(8) == 15
@@ -64,7 +64,7 @@ def test_a_search_that_outgrows_its_slot_says_so_and_disturbs_no_other():
 
 
 def test_the_fast_search_drops_hopeless_hypotheses_and_stops_once_none_could_win_at_the_next_token():
-    tables, limit, alpha = log_softmax(2 * toy(40, 8)), 12, 2.5
+    tables, limit, alpha = log_softmax(2 * toy(40, 8)), 20, 2.5
     state, options = (tables, np.zeros((40, 2), np.int32)), {"beam_size": 2, "alpha": alpha, "reorder": reorder}
     searches = [kind(step, limit, EOS, **options) for kind in (FastSearch, BeamSearch)]
     fast, exact = (jax.device_get(jax.jit(search.run)(state, np.full(40, limit))) for search in searches)
@@ -77,6 +77,7 @@ def test_the_fast_search_drops_hopeless_hypotheses_and_stops_once_none_could_win
             best, live = max([best, *ended]), [(p, s) for p, s in grown if s[-1] != EOS and len(s) < limit][:2]
             endings = [s[-3:] for _, s in live]
             live = [(p, s) for i, (p, s) in enumerate(live) if p >= live[0][0] - 1.5 and s[-3:] not in endings[:i]]
+            live = [(p, s) for p, s in live if s[:-10] == live[0][1][:-10]]
         assert texts(fast, row) == [best[1]]
     assert (fast.scores < exact.scores).any()
 

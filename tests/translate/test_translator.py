@@ -144,7 +144,7 @@ def test_the_fast_search_does_not_depend_on_the_neighbours_that_it_waits_for(unt
 
 
 @pytest.mark.slow
-def test_the_fast_search_finds_the_same_where_it_reuses_the_caches_slots_or_runs_out_of_them(untrained):
+def test_the_fast_search_finds_the_same_where_it_reuses_the_caches_slots(untrained):
     class KeepsEverySlot(t2t_jax.Transformer):
         """A class of one's own is stepped whole."""
 
@@ -156,7 +156,7 @@ def test_the_fast_search_finds_the_same_where_it_reuses_the_caches_slots_or_runs
     )
     for [found], [expected] in zip(lean, plain, strict=True):
         assert found.ids == expected.ids and found.log_prob == pytest.approx(expected.log_prob, abs=1e-3)
-        assert len(found.ids) > 72  # the first pool's slots
+        assert len(found.ids) > 48  # the first pool's room
 
 
 @pytest.mark.slow
