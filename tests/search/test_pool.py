@@ -45,14 +45,14 @@ def test_a_pool_finds_what_the_plain_search_finds():
 def test_computing_only_live_hypotheses_changes_no_result_though_sentences_have_to_wait():
     def step_live(state, previous, position, rows):
         logits, (tables, older) = step(state, previous, position)
-        has_rows = (rows.sentences == jnp.arange(len(previous))[:, None]) & (rows.row_of[:, :1] == jnp.arange(15))
+        has_rows = (rows.sentences == jnp.arange(len(previous))[:, None]) & (rows.row_of[:, :1] == jnp.arange(12))
         return rows.collect(logits), (tables, jnp.where(has_rows.any(axis=1, keepdims=True), older, state[1]))
 
     options = {"max_length": 12, "eos_id": EOS, "beam_size": 3, "min_length": 1, "banned_ids": (4,), "reorder": reorder}
     lean = LiveSearch(step_live, **options)
     found, expected = in_a_pool(lean, PoolShape(8, 2, 12)), all_at_once(FastSearch(step, **options))
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a[:21], b[:21], atol=1e-5), found.hypotheses, expected)
-    assert lean.computed_rows(8) == 15
+    assert lean.computed_rows(8) == 12
 
 
 def test_a_search_that_outgrows_its_slot_says_so_and_disturbs_no_other():
