@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ import numpy as np
 from t2t_jax.data.vocab import SPACE, Vocabulary
 
 Link = tuple[int, int]  # a source word and a target word, each counted from 0
+_BYTE, _LATER_BYTE = re.compile("<0x..>"), re.compile("<0x[89AB].>")
 
 
 def link_words(
@@ -38,6 +40,48 @@ def _words(ids: Sequence[int], vocabulary: Vocabulary) -> list[slice]:
         if place == 0 or vocabulary.unit == "word" or vocabulary.pieces[token].startswith(SPACE)
     ]
     return [slice(start, end) for start, end in zip(starts, [*starts[1:], len(ids)], strict=False)]
+
+
+class Attention(NamedTuple):
+    """A soft alignment, which needs no spaces between words. A place is a count of characters other than spaces."""
+
+    weights: np.ndarray  # [T, S]
+    source_tokens: np.ndarray  # [S, 2]: the places where each token starts and ends
+    target_tokens: np.ndarray  # [T, 2]
+
+    @classmethod
+    def in_order(cls, source: str, target: str) -> "Attention":
+        """A guess that the translation keeps the source's order."""
+        steps = np.linspace(0, 1, 33)
+        tokens = np.stack([steps[:-1], steps[1:]], axis=1)
+        return cls(np.eye(len(tokens)), tokens * count_places(source), tokens * count_places(target))
+
+    def before(self, words: np.ndarray, source_places: int) -> np.ndarray:
+        """For each of these ranges of the target and each place of the source: the share of attention before it."""
+        starts, ends = self.source_tokens.T[:, :, None]
+        part_before = np.clip((np.arange(source_places + 1) - starts) / np.maximum(ends - starts, 1e-9), 0, 1)
+        starts, ends = self.target_tokens.T
+        overlap = np.maximum(0, np.minimum(words[:, 1:], ends) - np.maximum(words[:, :1], starts))
+        weights = overlap @ self.weights
+        return weights / np.maximum(weights.sum(axis=1, keepdims=True), 1e-30) @ part_before
+
+
+def count_places(text: str) -> int:
+    return sum(map(len, text.split()))
+
+
+def token_places(ids: Sequence[int], text: str, vocabulary: Vocabulary) -> np.ndarray:
+    """Where each token of a text starts and ends. It is stretched to fit if the vocabulary normalises the text."""
+    ranges, place = [], 0
+    for token in ids:
+        piece = vocabulary.pieces[token]
+        if _LATER_BYTE.fullmatch(piece):
+            ranges.append((place - 1, place))
+            continue
+        width = 1 if token == vocabulary.unk_id or _BYTE.fullmatch(piece) else len(piece.replace(SPACE, ""))
+        ranges.append((place, place + max(1, width)))  # A space alone goes with the character after it.
+        place += width
+    return np.reshape(ranges, (-1, 2)) * count_places(text) / max(1, place)
 
 
 class Stretch(NamedTuple):

@@ -14,7 +14,7 @@ from t2t_jax.base.errors import InputError
 from t2t_jax.data.vocab import SPACE, Vocabulary
 from t2t_jax.search.search import WILDCARD, Hypotheses
 from t2t_jax.translate import batching
-from t2t_jax.translate.alignment import Stretch, join_links, link_words
+from t2t_jax.translate.alignment import Attention, Stretch, join_links, link_words, token_places
 from t2t_jax.translate.batching import Request
 from t2t_jax.translate.plan import SearchPlan
 from t2t_jax.translate.programs import Network, compiled_details
@@ -162,8 +162,7 @@ def _with_details(
 
     def detailed(chunk: Chunk, hypothesis: DetailedTranslation) -> DetailedTranslation:
         found, length = next(passes), len(hypothesis.ids)
-        [without_text] = vocabulary.encode([" ".join(chunk.tags)])
-        words = slice(len(without_text) - 1, len(chunk.ids) - 1)  # without the tags, a prefix and the end token
+        words = _own_tokens(chunk.ids, chunk.tags, vocabulary)
         target_ids = [token for token in hypothesis.ids if token != vocabulary.eos_id]
         attention = found.attention[: len(target_ids), words]
         links = link_words(attention, chunk.ids[words], target_ids, vocabulary, chunk.text)
@@ -193,9 +192,36 @@ def _join_one(segment: Segment, sources: Sequence[str], results: Sequence[Result
     """The best hypothesis of each chunk together, then the second best, and so on."""
     if len(results) == 1:
         return results[0]
-    nbest = []
+    nbest, chunks = [], []
     for hypotheses in by_rank(results):
         stretches = [Stretch(text, each.text, each.alignment) for text, each in zip(sources, hypotheses, strict=True)]
         text = join_chunks([each.text for each in hypotheses])
         nbest.append(join_hypotheses(hypotheses, text, join_links(stretches, clean(segment.text), text)))
-    return Result(nbest, all_shortfalls(results) | (Shortfall.IN_PIECES if results else Shortfall.NONE))
+        chunks.append(stretches)
+    return Result(nbest, all_shortfalls(results) | (Shortfall.IN_PIECES if results else Shortfall.NONE), chunks)
+
+
+def attend(
+    network: Network, vocabulary: Vocabulary, sources: Sequence[Segment], targets: Sequence[str]
+) -> list[Attention]:
+    """The attention between each source, which must fit the model, and its translation."""
+    source_ids = vocabulary.encode([source.tagged() for source in sources])
+    target_ids = vocabulary.encode(targets, "target")
+    try:
+        passes = batching.run_on_pairs(compiled_details, network, source_ids, target_ids)
+    except InputError:  # A custom model need not record its attention.
+        return [Attention.in_order(source.text, target) for source, target in zip(sources, targets, strict=True)]
+    found = []
+    for source, ids, target, (*written, _), details in zip(
+        sources, source_ids, targets, target_ids, passes, strict=True
+    ):
+        own = _own_tokens(ids, source.tags, vocabulary)
+        places = token_places(ids[own], source.text, vocabulary), token_places(written, target, vocabulary)
+        found.append(Attention(details.attention[: len(written), own].astype(np.float32), *places))
+    return found
+
+
+def _own_tokens(ids: Sequence[int], tags: Sequence[str], vocabulary: Vocabulary) -> slice:
+    """Where a source's text is among its ids: after the tags and the model's prefix, and before the end token."""
+    [without_text] = vocabulary.encode([" ".join(tags)])
+    return slice(len(without_text) - 1, len(ids) - 1)

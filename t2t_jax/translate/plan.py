@@ -9,10 +9,13 @@ from t2t_jax.base.errors import InputError
 from t2t_jax.base.languages import same_language
 from t2t_jax.config import Config, DecodeConfig
 from t2t_jax.config.schema import MAX_BEAM_SIZE
+from t2t_jax.corpus.reading import ReadOptions
 from t2t_jax.data.tags import find_target_tag, target_languages
 from t2t_jax.data.vocab import Vocabulary
 from t2t_jax.search.search import Constraint
 from t2t_jax.tasks import task_for
+from t2t_jax.translate.glossary import Glossary, GlossarySource, read_glossary
+from t2t_jax.translate.spelling import Speller
 
 Split = Literal["sentences", "long"]
 MAX_LANGUAGES_NAMED = 30  # in one message
@@ -57,6 +60,7 @@ class SearchOptions(TypedDict, total=False):
     sampling: Sampling | None
     split: Split | None
     to: str | None
+    glossary: GlossarySource | None
     details: bool
     prefixes: Sequence[str] | None
     first_line: int
@@ -89,6 +93,10 @@ class SearchPlan:
     split: Split
     target_tag: str | None  # for the lines that have none of their own
     source_language: str | None
+    target_language: str | None  # for the lines that have no tag
+    speller: Speller | None  # A parser has none, since its trees are over the words as they are written.
+    glossary: Glossary | None
+    reads_terms: bool  # whether the model was trained to take a wanted term in its source
     max_length: int  # the most tokens that the model takes at once
     more_room: int  # the `max_extra_length` of a second search, for output that needs it; 0 if the limit is final
     details: bool
@@ -126,6 +134,7 @@ class SearchPlan:
             raise InputError("a parser takes each line as one sentence, so split must be long")
 
         source_language, target_language = config.data.languages or (None, None)
+        is_papers_test = decode.paper_bleu and split == "long"  # which has headlines, and is scored as it stands
         constraint = task.constraint(vocabulary)
         search = Search(
             decode=decode,
@@ -141,6 +150,10 @@ class SearchPlan:
             split=split,
             target_tag=_target_tag(options.get("to"), target_language, vocabulary),
             source_language=source_language,
+            target_language=target_language,
+            speller=Speller(vocabulary, source_language, is_papers_test) if task.takes_documents else None,
+            glossary=_glossary(options, config),
+            reads_terms="terms" in config.train.augment,
             max_length=config.data.max_length,
             more_room=0 if limit_is_final or longest_target <= decode.max_extra_length else longest_target,
             details=options.get("details", False),
@@ -157,6 +170,18 @@ def _refuse_beam_options(options: SearchOptions) -> None:
                 f"--{name.replace('_', '-')} {value} is for beam search, but sampling (--sample, --temperature, "
                 "--top-k, --top-p or --seed) draws at random in its place; give one or the other"
             )
+
+
+def _glossary(options: SearchOptions, config: Config) -> Glossary | None:
+    """The languages pick a table's columns."""
+    if (source := options.get("glossary")) is None:
+        return None
+    if not task_for(config).takes_documents:
+        raise InputError("a parser writes no words, so it takes no glossary")
+    languages = config.data.languages
+    if to := options.get("to"):
+        languages = (languages[0] if languages else "und", to)
+    return read_glossary(source, ReadOptions(languages, config.data.encoding))
 
 
 def _target_tag(to: str | None, usual_target: str | None, vocabulary: Vocabulary) -> str | None:

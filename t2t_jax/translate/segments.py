@@ -11,7 +11,7 @@ from t2t_jax.base.errors import InputError
 from t2t_jax.base.lines import MAX_LINE_BYTES
 from t2t_jax.data.tags import respell_tag, target_languages
 from t2t_jax.data.vocab import Vocabulary
-from t2t_jax.translate.alignment import Link
+from t2t_jax.translate.alignment import Link, Stretch
 from t2t_jax.translate.plan import SearchPlan, ask_for_target
 
 MAX_TAGS = 2  # one for the target language, and one for a corpus
@@ -113,6 +113,7 @@ class Result(NamedTuple):
 
     nbest: list[DetailedTranslation]
     shortfalls: Shortfall = Shortfall.NONE
+    chunks: Sequence[Sequence[Stretch]] = ()  # for each hypothesis, if the segment was taken in several
 
 
 def all_shortfalls(results: Iterable[Result]) -> Shortfall:

@@ -4,6 +4,8 @@ import itertools
 import re
 from collections.abc import Callable, Iterator
 
+import regex
+
 from t2t_jax.base.languages import language_code
 
 _WINDOW = 10_000  # characters given to sentencex at once: on some text, its time grows with the square
@@ -32,6 +34,11 @@ WIDE_PUNCTUATION = "\u3001-\u3003\u3008-\u301f\uff01-\uff0f\uff1a-\uff20\uff5b-\
 _UNSPACED = re.compile(f"[{UNSPACED_LETTERS}{WIDE_PUNCTUATION}]")
 _WIDE_PUNCTUATION = re.compile(f"[{WIDE_PUNCTUATION}]")
 _NEUTRAL = "\"'“”‘’()….!?,"  # marks that every script uses
+
+_WITHOUT_SPACES = rf"[{UNSPACED_LETTERS}\p{{Khmer}}\p{{Lao}}\p{{Myanmar}}\p{{Thai}}]"
+_LETTERS = rf"[\w--{_WITHOUT_SPACES}]++"
+# A word, with its hyphens; a number; or else one character, such as a comma or one of a script without spaces.
+WORD = regex.compile(rf"{_LETTERS}(?:(?:-|(?<=\d)[.,:](?=\d)){_LETTERS})*+|\S\p{{M}}*+", regex.V1)
 
 
 def sentence_ranges(text: str, language: str | None = None) -> list[tuple[int, int]]:

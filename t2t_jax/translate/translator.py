@@ -12,6 +12,7 @@ from t2t_jax import convert
 from t2t_jax.base import files
 from t2t_jax.base.errors import InputError
 from t2t_jax.config import Config
+from t2t_jax.data.terms import annotate
 from t2t_jax.data.vocab import Vocabulary
 from t2t_jax.devices import parallel
 from t2t_jax.model.custom import ModelMaker, build_model, check_parts, describe_variant
@@ -22,8 +23,11 @@ from t2t_jax.tasks import task_for
 from t2t_jax.tasks.parsing.task import ParsingTask
 from t2t_jax.tasks.parsing.trees import Tree
 from t2t_jax.translate.batching import run_on_pairs
-from t2t_jax.translate.chunks import translate_segments
-from t2t_jax.translate.documents.lines import translate_lines
+from t2t_jax.translate.chunks import attend, translate_segments
+from t2t_jax.translate.documents.inline import Model
+from t2t_jax.translate.documents.lines import translate_lines, translate_whole_lines
+from t2t_jax.translate.documents.masking import Masker
+from t2t_jax.translate.documents.messages import translate_messages
 from t2t_jax.translate.plan import SearchOptions, SearchPlan
 from t2t_jax.translate.programs import Network, compiled_score
 from t2t_jax.translate.segments import (
@@ -118,8 +122,9 @@ class Translator:
                 has fewer.
             sampling: A `Sampling`, to draw the hypotheses at random in place of beam search, whose options it refuses.
             split: With "long", the default, the model sees each line whole unless it is too long. With "sentences"
-                it sees one sentence at a time, and indents, bullets, links and placeholders are copied.
+                it sees one sentence at a time, and indents, bullets, links, placeholders, markup and emoji are kept.
             to: The target language of a multilingual model, for each line that starts with no tag such as >>de<<.
+            glossary: Terms and the translations that they must get: a mapping, or a corpus of one file or two.
             details: If true, adds each token's log-probability and a word alignment, at the cost of one more pass.
             prefixes: For each sentence, text that its translation must start with. A space at its end ends its last
                 word, which the model may otherwise lengthen.
@@ -175,11 +180,17 @@ def search_lines(translator: Translator, plan: SearchPlan, sentences: Iterable[s
     """`Translator.search`, with its options settled."""
     lines = checked_lines("sentences", sentences, plan.first_line)
     segments = as_segments(lines, plan, translator.vocabulary)
-    translate = functools.partial(translate_segments, translator._network(), translator.vocabulary, plan)
+    network, vocabulary = translator._network(), translator.vocabulary
+    model = Model(
+        translate=functools.partial(translate_segments, network, vocabulary, plan),
+        attend=functools.partial(attend, network, vocabulary),
+        masker=Masker(plan.speller, plan.glossary, annotate if plan.reads_terms else None),
+        target_language=plan.target_language,
+    )
     if plan.split == "sentences":
-        results = translate_lines(segments, translate, plan.source_language)
+        results = translate_messages(segments, functools.partial(translate_lines, model, plan.source_language))
     else:
-        results = translate(segments)
+        results = translate_whole_lines(model, segments)
     _warn_of_shortfalls(results, plan)
     if plan.details:
         return list(map(_counting_tags_as_words, lines, segments, results))

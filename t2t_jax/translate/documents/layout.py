@@ -1,12 +1,10 @@
 """Takes a line of a document apart into what is translated and what is copied, and puts it together again."""
 
 import re
-import unicodedata
-from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from t2t_jax.translate.documents.protected import Span, protected_spans
+from t2t_jax.translate.documents.protected import Span, between, has_letters, partners, protected_spans, spans_within, without_spans
 from t2t_jax.translate.sentences import GERMAN_MONTHS, is_unspaced, sentence_ranges, space_between
 
 _INDENT_AND_BULLETS = re.compile(
@@ -31,7 +29,6 @@ class Part(NamedTuple):
     text: str
     is_copied: bool
     spans: Sequence[Span] = ()  # the protected spans inside a sentence
-    is_unfinished: bool = False  # whether its sentence goes on after it
 
 
 def one_line(text: str) -> str:
@@ -52,39 +49,36 @@ def take_apart(line: str, language: str | None = None) -> list[Part]:
     bullets = _INDENT_AND_BULLETS.match(line)
     margin = bullets[0] if bullets else ""
     body = line[len(margin) :]
-    remaining_spans = deque(protected_spans(body))
-    hidden = _overwrite(body, remaining_spans)
+    spans = protected_spans(body)
     parts, position = [Part(margin, is_copied=True)], 0
-    for start, end in sentence_ranges(hidden, language):
-        if end <= position:
-            continue
-        start, spans = max(start, position), []
-        while remaining_spans and remaining_spans[0].start < end:
-            span = remaining_spans.popleft()
-            spans.append(span._replace(start=span.start - start, end=span.end - start))
-            end = max(end, span.end)  # A span of thousands of characters may have been cut.
+    for start, end in _sentence_ranges(body, spans, language):
+        own = [Span(span.start - start, span.end - start, span.kind) for span in spans_within(spans, start, end)]
         sentence = body[start:end]
-        has_words = any(map(_has_letters, _between(sentence, spans)))
-        parts += [Part(body[position:start], is_copied=True), Part(sentence, not has_words, spans)]
+        has_words = any(map(has_letters, between(sentence, own)))
+        parts += [Part(body[position:start], is_copied=True), Part(sentence, not has_words, own)]
         position = end
     return [part for part in [*parts, Part(body[position:], is_copied=True)] if part.text]
 
 
-def cut_around_spans(sentence: Part) -> list[Part]:
-    """The sentence as copied spans, with the punctuation beside them, and the stretches of words between them."""
-    parts = []
-    for index, text in enumerate(_between(sentence.text, sentence.spans)):
-        is_first, is_last = index == 0, index == len(sentence.spans)
-        if _has_letters(text):
-            start = 0 if is_first else _leading_punctuation(text)
-            end = len(text) if is_last else len(text) - _leading_punctuation(text[::-1])
-            words = Part(text[start:end], is_copied=False, is_unfinished=not is_last)
-            parts += [Part(text[:start], is_copied=True), words, Part(text[end:], is_copied=True)]
-        else:
-            parts.append(Part(text, is_copied=True))
-        if not is_last:
-            parts.append(Part(sentence.spans[index].text, is_copied=True))
-    return [part for part in parts if part.text]
+def _sentence_ranges(text: str, spans: Sequence[Span], language: str | None) -> Iterator[tuple[int, int]]:
+    """Markup at a sentence's edge is left outside it, unless its partner is inside."""
+    plain = without_spans(text, spans, word="Xx")
+    ranges = [
+        (plain.origins[block.start() + start], plain.origins[block.start() + end - 1] + 1)
+        for block in re.finditer(".+", plain.text)
+        for start, end in sentence_ranges(block[0], language)
+    ]
+    partner_of, position = partners(spans), 0
+    for (start, end), (next_start, _) in zip(ranges, [*ranges[1:], (len(text), 0)], strict=False):
+        start = max(start, position)
+        for span in spans_within(spans, start, end):
+            end = max(end, span.end)
+            partner = partner_of.get(span)
+            if partner and position <= partner.start and partner.end <= next_start:
+                start, end = min(start, partner.start), max(end, partner.end)
+        if start < end:
+            yield start, end
+            position = end
 
 
 def put_together(parts: Sequence[Part], texts: Sequence[str]) -> str:
@@ -97,7 +91,6 @@ def put_together(parts: Sequence[Part], texts: Sequence[str]) -> str:
     Returns:
         The line, with the source's spaces except where only one of the two languages writes spaces.
     """
-    texts = [without_false_stop(part, text) for part, text in zip(parts, texts, strict=True)]
     output = []
     for index, (part, text) in enumerate(zip(parts, texts, strict=True)):
         if _is_space_between_sentences(parts, index) and not space_between(texts[index - 1], texts[index + 1]):
@@ -106,11 +99,6 @@ def put_together(parts: Sequence[Part], texts: Sequence[str]) -> str:
             output.append(" ")
         output.append(text)
     return "".join(output)
-
-
-def without_false_stop(part: Part, translation: str) -> str:
-    """A model ends even half a sentence with a full stop or a question mark."""
-    return translation.rstrip(".?!。？！ ") if part.is_unfinished else translation
 
 
 def _is_space_between_sentences(parts: Sequence[Part], index: int) -> bool:
@@ -131,24 +119,3 @@ def _needs_new_space(left: Part, right: Part, left_text: str, right_text: str) -
         is_closing = right_text.startswith(("]", "</")) or is_unspaced(right_text[0])
         return is_unspaced(left.text[-1]) and not is_unspaced(left_text[-1]) and not is_closing
     return True
-
-
-def _between(text: str, spans: Sequence[Span]) -> list[str]:
-    """The text before each span, and the text after the last."""
-    starts, ends = [0, *(span.end for span in spans)], [*(span.start for span in spans), len(text)]
-    return [text[start:end] for start, end in zip(starts, ends, strict=True)]
-
-
-def _overwrite(text: str, spans: Sequence[Span]) -> str:
-    """The text with a plain word of the same length over each span, so that no sentence ends inside one."""
-    words = [("x" * len(span.text)).capitalize() for span in spans]
-    return "".join(before + word for before, word in zip(_between(text, spans), [*words, ""], strict=True))
-
-
-def _has_letters(text: str) -> bool:
-    return any(map(str.isalpha, text))
-
-
-def _leading_punctuation(text: str) -> int:
-    """The number of characters before the first letter, accent or digit."""
-    return next(index for index, character in enumerate(text) if unicodedata.category(character)[0] in "LMN")

@@ -1,46 +1,71 @@
-"""Translates the lines of a document sentence by sentence, and keeps their layout and their protected spans.
+"""Translates the lines of a document sentence by sentence and keeps their layout, or else takes each line whole."""
 
-A sentence with protected spans is first translated whole, with a stand-in for each span. If the model does not copy
-every stand-in, the words between the spans are translated on their own.
-"""
-
-import dataclasses
-from collections.abc import Callable, Sequence
+import functools
+import html
+import re
+from collections.abc import Sequence
 
 from t2t_jax.translate.alignment import Stretch, copied, join_links
 from t2t_jax.translate.documents import layout
+from t2t_jax.translate.documents.inline import Model, TranslateSegments, translate_sentences
 from t2t_jax.translate.documents.layout import Part
-from t2t_jax.translate.documents.protected import Masked, mask, protected_spans
+from t2t_jax.translate.documents.masking import Masker
+from t2t_jax.translate.documents.protected import between, is_letter, protected_spans
 from t2t_jax.translate.segments import Result, Segment, all_shortfalls, by_rank, join_hypotheses
 from t2t_jax.translate.sentences import sentence_ranges
 
-TranslateSegments = Callable[[Sequence[Segment]], list[Result]]
+_TAG_START = re.compile(r"<(?=([^\s\d]\w*))")
 
 
-@dataclasses.dataclass
-class _Line:
-    """A line on its way through translation."""
-
-    segment: Segment
-    parts: list[tuple[Part, Result | None]]  # each with its translations, once it has them
+def translate_whole_lines(model: Model, segments: Sequence[Segment]) -> list[Result]:
+    """The result for each line, of which the model sees the layout and the markup too."""
+    lines = [segment._replace(text=model.masker.tidy(segment.text)) for segment in segments]
+    return translate_sentences(model, lines, [()] * len(lines))
 
 
-def translate_lines(segments: Sequence[Segment], translate: TranslateSegments, language: str | None) -> list[Result]:
+def translate_lines(model: Model, language: str | None, segments: Sequence[Segment]) -> list[Result]:
     """The result for each line. `language` is that of the source, if it is known."""
-    lines = [_take_apart(segment, language) for segment in segments]
-    _translate_parts(lines, translate)
-    for line in lines:
-        _cut_untranslated_sentences(line)
-    _translate_parts(lines, translate)
-    return [_put_together(line) for line in lines]
+    lines = [_take_apart(segment, model.masker, language) for segment in segments]
+    sentences, spans = [], []
+    for segment, parts in zip(segments, lines, strict=True):
+        for number, part in enumerate(part for part in parts if not part.is_copied):
+            sentences.append(segment._replace(text=part.text, prefix=None if number else segment.prefix))
+            spans.append(part.spans)
+    guarded = model._replace(translate=functools.partial(_without_forged_tags, model.translate))
+    found = iter(translate_sentences(guarded, sentences, spans))
+    return [_put_together(parts, [next(found) for part in parts if not part.is_copied]) for parts in lines]
 
 
-def _take_apart(segment: Segment, language: str | None) -> _Line:
-    text = layout.one_line(segment.text)
+def _take_apart(segment: Segment, masker: Masker, language: str | None) -> list[Part]:
+    text = _tidy(layout.one_line(segment.text), masker)
     parts = layout.take_apart(text, language) if text.strip() else []
     if parts and segment.prefix and not _suits_first_sentence(segment.prefix, parts, language):
-        parts = [Part(text, is_copied=False)]
-    return _Line(segment, [(part, None) for part in parts])
+        return [Part(text, is_copied=False)]
+    return parts
+
+
+def _tidy(line: str, masker: Masker) -> str:
+    """Tidies what is not protected. A character reference that helps to spell a word becomes its character."""
+    if "&" not in line and masker.tidy(line) == line:
+        return line
+    spans = protected_spans(line)
+    texts = between(line, spans)
+    tidied, text = [], texts[0]
+    for span, before, after in zip(spans, texts, texts[1:], strict=False):
+        kept = line[span.start : span.end]
+        if kept.startswith("&") and _spells_a_word(before[-1:], html.unescape(kept), after[:1]):
+            text += html.unescape(kept) + after
+        else:
+            tidied += [masker.tidy(text), kept]
+            text = after
+    return "".join([*tidied, masker.tidy(text)])
+
+
+def _spells_a_word(before: str, character: str, after: str) -> bool:
+    """As in `caf&eacute;` and `don&#39;t`."""
+    if character.isalpha():
+        return bool(is_letter(before) or is_letter(after))
+    return character in ("'", "’", "\u00ad") and bool(is_letter(before) and is_letter(after))
 
 
 def _suits_first_sentence(prefix: str, parts: Sequence[Part], language: str | None) -> bool:
@@ -49,58 +74,33 @@ def _suits_first_sentence(prefix: str, parts: Sequence[Part], language: str | No
     return is_plain and not all(part.is_copied for part in parts)
 
 
-def _translate_parts(lines: Sequence[_Line], translate: TranslateSegments) -> None:
-    """Gives each untranslated part its result, unless stand-ins cannot bring its spans through."""
-    attempts, segments = [], []
-    for line in lines:
-        prefix = line.segment.prefix
-        for index, (part, result) in enumerate(line.parts):
-            if part.is_copied:
-                continue
-            if result is None and (masked := mask(part.text, part.spans, prefix or "")):
-                attempts.append((line, index, masked))
-                segments.append(line.segment._replace(text=masked.text, prefix=prefix))
-            prefix = None  # It belongs to the line's first words.
-    for (line, index, masked), result in zip(attempts, translate(segments), strict=True):
-        part, _ = line.parts[index]
-        line.parts[index] = part, _restore(masked, result)
+def _without_forged_tags(translate: TranslateSegments, segments: Sequence[Segment]) -> list[Result]:
+    """`translate`, except that what the model writes cannot start a tag, unless it was shown that very start."""
+
+    def guarded(text: str, segment: Segment) -> str:
+        shown = f"{segment.text} {segment.prefix or ''}"
+        return _TAG_START.sub(lambda start: "<" if f"<{start[1]}" in shown else "‹", text)
+
+    results = translate(segments)
+    for index, (segment, result) in enumerate(zip(segments, results, strict=True)):
+        if any("<" in hypothesis.text for hypothesis in result.nbest):
+            results[index] = result._replace(
+                nbest=[each._replace(text=guarded(each.text, segment)) for each in result.nbest],
+                chunks=[[each._replace(target=guarded(each.target, segment)) for each in own] for own in result.chunks],
+            )
+    return results
 
 
-def _restore(masked: Masked, result: Result) -> Result | None:
-    nbest = []
-    for hypothesis in result.nbest:
-        text = masked.restore(hypothesis.text)
-        if text is None:
-            return None
-        links = masked.restore_links(hypothesis.text, hypothesis.alignment)
-        nbest.append(hypothesis._replace(text=text, alignment=links))
-    return result._replace(nbest=nbest)
-
-
-def _cut_untranslated_sentences(line: _Line) -> None:
-    parts: list[tuple[Part, Result | None]] = []
-    for part, result in line.parts:
-        if part.is_copied or result is not None:
-            parts.append((part, result))
-        else:
-            parts += [(smaller, None) for smaller in layout.cut_around_spans(part)]
-    line.parts = parts
-
-
-def _put_together(line: _Line) -> Result:
-    parts = [part for part, _ in line.parts]
-    results = [result for _, result in line.parts if result is not None]
-    nbest = []
+def _put_together(parts: Sequence[Part], results: Sequence[Result]) -> Result:
+    source, nbest = "".join(part.text for part in parts), []
     for hypotheses in by_rank(results):
         remaining, stretches = iter(hypotheses), []
         for part in parts:
-            if part.is_copied:
-                stretches.append(copied(part.text))
+            hypothesis = None if part.is_copied else next(remaining)
+            if hypothesis and hypothesis.text:
+                stretches.append(Stretch(part.text, hypothesis.text, hypothesis.alignment))
             else:
-                hypothesis = next(remaining)
-                target = layout.without_false_stop(part, hypothesis.text)
-                stretches.append(Stretch(part.text, target, hypothesis.alignment))
-        source = "".join(part.text for part in parts)
+                stretches.append(copied(part.text))
         text = layout.put_together(parts, [stretch.target for stretch in stretches])
         nbest.append(join_hypotheses(hypotheses, text, join_links(stretches, source, text)))
     return Result(nbest, all_shortfalls(results))

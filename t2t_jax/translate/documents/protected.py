@@ -1,15 +1,15 @@
-"""The spans that a translation must keep byte for byte: links, addresses, placeholders and markup.
+"""The spans that a translation must keep byte for byte: links, addresses, placeholders, markup and emoji.
 
-`protected_spans` finds them. Every pattern has a bounded length or can start only at the start of a word, so the time
-is linear. `mask` shows the model a letter in place of each, so that it can place the span in its own word order.
+Every pattern has a bounded length, can start only at the start of a word, or stops where the next could start, so the
+time is linear.
 """
 
-import itertools
+import bisect
+import enum
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from t2t_jax.translate.alignment import Link
 from t2t_jax.translate.sentences import UNSPACED_LETTERS, WIDE_PUNCTUATION
 
 LETTER = rf"[^\W{UNSPACED_LETTERS}]"  # or a digit, of a script that puts spaces between its words
@@ -33,23 +33,64 @@ _PLACEHOLDER = rf"""
   | %[A-Z_][A-Z0-9_]{{1,63}}% | \$[A-Za-z_][A-Za-z0-9_]{{0,63}}             # %PATH%, $name
   | (?<!\d)(?<!\d\s) {_PRINTF}{_PRINTF_TYPE}                                # %s, %1$d, %(name)s
   | {_PRINTF}{_PRINTF_TYPE}(?![a-z])                                        # but not 50%off or 50 %ige
-  | %% | (?<!\d)%\d{{1,2}}(?!\d) | \\[nt]
+  | %% | (?<!\d)%\d{{1,2}}(?!\d)
 """
-_MARKUP = r"""
-    </?[A-Za-z][\w:-]{0,40} (?:\s[^<>=]{0,100}+=[^<>]{0,2000}+)? \s?/?>     # HTML tags
-  | &(?:[A-Za-z]{2,10}|\#\d{1,7}|\#x[0-9A-Fa-f]{1,6});
-  | ```[\w+-]{0,20}$ | `[^`]{1,200}+`                                       # Markdown's code
-  | !?\[(?=[^\[\]]{0,200}+\]\()                                             # and the two ends of its links
-  | \]\( (?:[^()]|\([^()]{0,200}+\)){1,2000}+ \)
+_TAG = r"""
+    </?(?P<name>[A-Za-z][\w:-]{0,40}+)
+    (?: \s[^<>=]{0,100}+ (?: =\s?"[^"]*+" | =\s?'[^']*+' | = | [^<>=]++ ){1,100}+    # with values
+      | (?:\s++[A-Za-z][\w:-]{0,40}+){1,8}+                                           # <video controls>
+    )? \s?/?>
 """
-_PROTECTED = re.compile(
-    f"(?P<markup>{_MARKUP})|(?P<address>{_ADDRESS})|(?P<link>{_LINK})|(?P<placeholder>{_PLACEHOLDER})", re.VERBOSE
-)
+_CODE = r"""
+    ```[\w+-]{0,20}$ | ``(?:[^`]|`(?!`)){1,2000}+`` | `[^`]++`
+  | (?i: <(?P<code_tag>code|kbd|samp)(?:\s[^<>]*+)?> (?:(?!</?(?P=code_tag)).)*+ </(?P=code_tag)> )
+"""
+_PICTURE = "\u231a-\u23ff\u2600-\u27bf\u2b00-\u2bff\U0001f000-\U0001faff"
+_NOTHING_TO_READ = rf"""
+    <!--.*?(?:-->|$) | <!\[CDATA\[.*?(?:\]\]>|$) | <[!?][A-Za-z][^<>]*+>
+  | (?i: <(?P<raw_tag>script|style)(?:\s[^<>]*+)?> (?:(?!</?(?P=raw_tag)).)*+ </(?P=raw_tag)\s*> )
+  | (?i: ^<(?:script|style)[\s>].* )                                         # It goes on in the next line.
+  | \\[nt]
+  | (?: [{_PICTURE}] | \S(?=[\ufe0f\u20e3]) ) (?: [{_PICTURE}\ufe0e\ufe0f\u20e3\U000e0020-\U000e007f] | \u200d\S )*+
+"""
+_PATTERNS = {
+    "point": _NOTHING_TO_READ,
+    "code": _CODE,
+    "tag": _TAG,
+    "reference": r"&(?:[A-Za-z][A-Za-z0-9]{1,30}|\#\d{1,7}|\#[xX][0-9A-Fa-f]{1,6});",
+    "link_start": r"!?\[(?= (?:[^\[\]]|\[[^\[\]]*+\])*+ \](?:\(|\[[\w -]{0,100}+\]) )",
+    "link_end": r"\]\( (?:[^()]|\([^()]{0,200}+\)){0,2000}+ \) | \]\[[\w -]{0,100}+\]",
+    "address": _ADDRESS,
+    "link": _LINK,
+    "placeholder": f"(?:{_PLACEHOLDER})++",
+    "emphasis": r"(?<!\\) (?: \*++ | _++ | ~~ )",
+}
+_PROTECTED = re.compile("|".join(f"(?P<{name}>{pattern})" for name, pattern in _PATTERNS.items()), re.VERBOSE)
 _NAMES_ITS_ARGUMENT = re.compile(r"[$%#]?\{+\s*\w|%\d+\$|%\(|%\d+$|%\w+%|\$")
 _OPENING_BRACKETS = {")": "(", "]": "[", "}": "{"}
+_BLOCK_TAG = re.compile(
+    "a(?:ddress|rticle|side|udio)|b(?:lockquote|ody|utton)|caption|d(?:[dlt]|etails|iv)|f(?:igcaption|igure|ooter|orm)"
+    "|h(?:[1-6r]|ead|eader|tml)|l(?:abel|egend|i)|main|nav|o(?:l|ption)|p|pre|s(?:ection|elect|ummary)"
+    "|t(?:able|body|[dhr]|foot|head|itle)|ul|video"
+)
+_WORDLESS_TAG = re.compile("br|img|input|link|meta|source|track|wbr")
+_STOPS = ".,;:!?)”"
+is_letter = re.compile(f"(?!_){LETTER}").match  # of a text's first character
 
-STAND_INS = "XYZQ"  # A rare capital letter is short, and is copied more often than a number, which gets spelled out.
-_STAND_IN = re.compile(rf"(?<!{LETTER})[{STAND_INS}](?!{LETTER})")
+
+class Kind(enum.Enum):
+    """What a span is to the sentence around it."""
+
+    WORD = enum.auto()  # It stands for a word, as a link or `{name}` does.
+    ORDERED = enum.auto()  # So does `%s`, but it is known only by its order.
+    POINT = enum.auto()  # It stands for nothing, as `<br>` or an emoji does.
+    OPENING = enum.auto()
+    CLOSING = enum.auto()
+    BORDER = enum.auto()  # No sentence goes across `<td>` or `</p>`.
+
+    @property
+    def is_word(self) -> bool:
+        return self in (Kind.WORD, Kind.ORDERED)
 
 
 class Span(NamedTuple):
@@ -57,26 +98,94 @@ class Span(NamedTuple):
 
     start: int
     end: int
-    text: str
-    can_move: bool  # false for `%s`, `{}` and markup, whose meaning depends on their order
+    kind: Kind
 
 
 def protected_spans(text: str) -> list[Span]:
-    """Finds links, e-mail addresses, format placeholders and markup.
+    """The links, e-mail addresses, format placeholders, markup and emoji of one line, in order. None overlaps."""
+    matches = list(_PROTECTED.finditer(text))
+    if not matches:
+        return []
+    closed_tags = {match["name"].lower() for match in matches if match.lastgroup == "tag" and match[0][1] == "/"}
+    spans = list(_emphasis(text, [match for match in matches if match.lastgroup == "emphasis"]))
+    last: Span | None = None
+    for match in matches:
+        if match.lastgroup == "emphasis":
+            continue
+        end = match.start() + len(_without_final_punctuation(match[0])) if match.lastgroup == "link" else match.end()
+        last = Span(match.start(), end, _kind(match, closed_tags) or _kind_by_neighbours(match, last))
+        spans.append(last)
+    return _with_footnotes_whole(text, sorted(spans, key=lambda span: span.start))
 
-    Args:
-        text: Any text.
 
-    Returns:
-        The spans in order. None overlaps another.
-    """
-    spans = []
-    for match in _PROTECTED.finditer(text):
-        kind = match.lastgroup
-        found = _without_final_punctuation(match[0]) if kind == "link" else match[0]
-        can_move = kind in ("link", "address") or (kind == "placeholder" and bool(_NAMES_ITS_ARGUMENT.match(found)))
-        spans.append(Span(match.start(), match.start() + len(found), found, can_move))
-    return spans
+def _kind(match: re.Match[str], closed_tags: set[str]) -> Kind | None:
+    """None for what may or may not stand for a word."""
+    match match.lastgroup:
+        case "point":
+            return Kind.POINT
+        case "link_start":
+            return Kind.OPENING
+        case "link_end":
+            return Kind.CLOSING
+        case "placeholder":
+            return Kind.WORD if _NAMES_ITS_ARGUMENT.match(match[0]) else Kind.ORDERED
+        case "reference":
+            return None
+        case "tag":
+            name = match["name"].lower()
+            if _BLOCK_TAG.fullmatch(name):
+                return Kind.BORDER
+            if match[0].startswith("</"):
+                return Kind.CLOSING
+            if name in closed_tags and not match[0].endswith("/>"):
+                return Kind.OPENING
+            return Kind.POINT if _WORDLESS_TAG.fullmatch(name) else None
+    return Kind.WORD
+
+
+def _kind_by_neighbours(match: re.Match[str], previous: Span | None) -> Kind:
+    """A lone tag or a character reference stands for a word if it stands apart as one does."""
+    before, after = match.string[match.start() - 1 : match.start()], match.string[match.end() : match.end() + 2]
+    if not before and after[1:].isupper():  # such as an icon before a sentence
+        return Kind.POINT
+    follows_markup = previous and previous.end == match.start() and previous.kind is not Kind.OPENING
+    touches = follows_markup or before.isalnum() or (before and before in _STOPS) or after[:1].isalnum()
+    return Kind.POINT if touches else Kind.WORD
+
+
+def _emphasis(text: str, runs: Sequence[re.Match[str]]) -> Iterator[Span]:
+    """Markdown's marks that have a partner. `**` is taken as two pairs, so that `***a** b*` needs no rule."""
+    waiting: dict[str, list[int]] = {"*": [], "_": [], "~": []}
+    for run in runs:
+        before, after = text[run.start() - 1 : run.start()], text[run.end() : run.end() + 1]
+        openings, places = waiting[run[0][0]], range(run.start(), run.end())
+        can_open = after.strip() and not is_letter(before)
+        can_close = before.strip() and not (is_letter(after) and (run[0][0] == "_" or not is_letter(before)))
+        if can_close and openings:
+            for place in places[: len(openings)]:
+                opening = openings.pop()
+                yield from (Span(opening, opening + 1, Kind.OPENING), Span(place, place + 1, Kind.CLOSING))
+        elif can_open:
+            openings += places
+
+
+def _with_footnotes_whole(text: str, spans: Sequence[Span]) -> list[Span]:
+    """A pair that has no letters and hangs on a word, as in `dog<sup>1</sup>`, becomes one point."""
+    kept: list[Span] = []
+    openings: list[int] = []  # the indices in `kept` of those that no letter has followed
+    for span, before in zip(spans, between(text, spans), strict=False):
+        if span.kind.is_word or has_letters(before):
+            openings.clear()
+        if span.kind is Kind.OPENING:
+            openings.append(len(kept))
+        elif span.kind is Kind.CLOSING and openings:
+            index = openings.pop()
+            start = kept[index].start
+            if start and (is_letter(text[start - 1]) or text[start - 1] in _STOPS):
+                del kept[index:]
+                span = Span(start, span.end, Kind.POINT)
+        kept.append(span)
+    return kept
 
 
 def _without_final_punctuation(link: str) -> str:
@@ -92,75 +201,69 @@ def _without_final_punctuation(link: str) -> str:
         end -= 1
 
 
-class Masked(NamedTuple):
-    """A sentence whose protected spans are replaced."""
+def between(text: str, spans: Sequence[Span]) -> list[str]:
+    """The text before each span, and the text after the last."""
+    starts, ends = [0, *(span.end for span in spans)], [*(span.start for span in spans), len(text)]
+    return [text[start:end] for start, end in zip(starts, ends, strict=True)]
+
+
+def spans_within(spans: Sequence[Span], start: int, end: int) -> Sequence[Span]:
+    """Those that start in this range."""
+    first, last = (bisect.bisect_left(spans, place, key=lambda span: span.start) for place in (start, end))
+    return spans[first:last]
+
+
+def has_letters(text: str) -> bool:
+    return any(map(str.isalpha, text))
+
+
+def partners(spans: Sequence[Span]) -> dict[Span, Span]:
+    """For each end of a pair, the other end. Names are not compared, so tags that cross keep their order."""
+    found, openings = {}, []
+    for span in spans:
+        if span.kind is Kind.OPENING:
+            openings.append(span)
+        elif span.kind is Kind.CLOSING and openings:
+            opening = openings.pop()
+            found |= {opening: span, span: opening}
+        elif span.kind is Kind.BORDER:
+            openings.clear()
+    return found
+
+
+class Plain(NamedTuple):
+    """A text as it reads, without its spans."""
 
     text: str
-    spans: dict[str, Span]  # by stand-in, in the sentence's order
-
-    def restore(self, translation: str) -> str | None:
-        """The translation with the spans put back, or None unless each comes through whole, once, and in order.
-
-        The order matters only for spans such as `%s`.
-        """
-        if not self.spans:
-            return translation
-        copied = [letter for letter in _STAND_IN.findall(translation) if letter in self.spans]
-        if sorted(copied) != sorted(self.spans):
-            return None
-        fixed_order = [letter for letter, span in self.spans.items() if not span.can_move]
-        if [letter for letter in copied if letter in fixed_order] != fixed_order:
-            return None
-        restored = self._with_spans(translation)
-        # A link that has grown, as it would in "X-Shirt", is another link.
-        is_whole = [span.text for span in protected_spans(restored)] == [self.spans[key].text for key in copied]
-        return restored if is_whole else None
-
-    def restore_links(self, translation: str, links: Sequence[Link]) -> list[Link]:
-        """The word alignment once the spans are back. A span may be several words, and is linked to itself."""
-        sources, targets = self._restored_words(self.text), self._restored_words(translation)
-        source_of = {target: source for source, target in links if source < len(sources) and target < len(targets)}
-        for letter in self.spans:
-            source_of[_word_with(letter, translation)] = _word_with(letter, self.text)
-        return [
-            (sources[source][min(place, len(sources[source]) - 1)], word)
-            for target, source in source_of.items()
-            for place, word in enumerate(targets[target])
-        ]
-
-    def _with_spans(self, text: str) -> str:
-        return _STAND_IN.sub(lambda match: self.spans[match[0]].text if match[0] in self.spans else match[0], text)
-
-    def _restored_words(self, text: str) -> list[range]:
-        """For each word of `text`, the words that it becomes."""
-        ends = itertools.accumulate((len(self._with_spans(word).split()) for word in text.split()), initial=0)
-        return [range(start, end) for start, end in itertools.pairwise(ends)]
+    origins: Sequence[int]  # where each character comes from in the whole text
 
 
-def _word_with(letter: str, text: str) -> int:
-    return next(index for index, word in enumerate(text.split()) if letter in _STAND_IN.findall(word))
+def without_spans(text: str, spans: Sequence[Span], word: str) -> Plain:
+    """The text with `word` for each span that stands for one, a line break for each border, and nothing for others."""
+    if not spans:
+        return Plain(text, range(len(text)))
+    characters: list[str] = []
+    origins: list[int] = []
 
+    def add(more: str, their_origins: Sequence[int], is_apart: bool) -> None:
+        if is_apart and more[0] in _STOPS and characters[-1:] == [" "]:  # "a dog 😀." reads "a dog."
+            del characters[-1], origins[-1]
+        elif is_apart and is_letter(more) and characters and (is_letter(characters[-1]) or characters[-1] in _STOPS):
+            characters.append(" ")
+            origins.append(their_origins[0])
+        characters.extend(more)
+        origins.extend(their_origins)
 
-def mask(sentence: str, spans: Sequence[Span], other_text: str = "") -> Masked | None:
-    """Replaces a sentence's protected spans.
-
-    Args:
-        sentence: One sentence.
-        spans: Its protected spans.
-        other_text: Text that will be in the translation too, whose letters cannot stand in.
-
-    Returns:
-        None if there are too many spans, or if one is a part of a word, as in `<b>dog</b>`.
-    """
-    taken = _STAND_IN.findall(f"{sentence} {other_text}")
-    free = [letter for letter in STAND_INS if letter not in taken]
-    if len(spans) > len(free):
-        return None
-    by_stand_in = dict(zip(free, spans, strict=False))
-    text, position = "", 0
-    for letter, span in by_stand_in.items():
-        text += sentence[position : span.start] + letter
-        position = span.end
-    text += sentence[position:]
-    stand_alone = by_stand_in.keys() <= set(_STAND_IN.findall(text))
-    return Masked(text, by_stand_in) if stand_alone else None
+    position, is_apart, previous = 0, False, None
+    for span in [*spans, Span(len(text), len(text), Kind.POINT)]:
+        if position < span.start:
+            add(text[position : span.start], range(position, span.start), is_apart)
+            is_apart, previous = False, None
+        if span.kind.is_word or span.kind is Kind.BORDER:
+            shown = word if span.kind.is_word else "\n"
+            add(shown, [span.start] * len(shown), is_apart)
+            is_apart = False
+        elif span.kind is Kind.POINT or (previous, span.kind) == (Kind.CLOSING, Kind.OPENING):
+            is_apart = True
+        position, previous = span.end, span.kind
+    return Plain("".join(characters), origins)

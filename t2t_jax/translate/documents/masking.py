@@ -1,0 +1,100 @@
+"""What the model is shown of a sentence: plain words in ordinary case, and a letter for each span that is a word."""
+
+import bisect
+import itertools
+import os
+import re
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from t2t_jax.base.clean import composed
+from t2t_jax.translate.alignment import count_places
+from t2t_jax.translate.documents.protected import Kind, Span, is_letter, without_spans
+from t2t_jax.translate.glossary import Glossary, Term
+from t2t_jax.translate.spelling import Respelling, Speller
+
+STAND_INS = "XYZQ"  # A rare capital letter is short, and is copied more often than a number, which gets spelled out.
+_CASED = "0-9A-Za-zÀ-ÖØ-öø-\u052f"  # Other scripts may touch a stand-in, as a Korean particle does.
+STAND_IN = re.compile(f"(?<![{_CASED}])[{STAND_INS}](?![{_CASED}])")
+OBJECT = "\ufffc"  # Unicode's character for something that is not text
+
+
+class Masked(NamedTuple):
+    """A sentence, and what the model is shown of it. A place is a count of the characters shown, without spaces."""
+
+    sentence: str
+    spans: Sequence[Span]
+    shown: str
+    origins: Sequence[int]  # for each place, where its character comes from in the sentence
+    stand_ins: dict[Span, str]
+    terms: Sequence[Term]  # by places
+    shouts: Sequence[tuple[int, int]]  # the places of each phrase in capitals
+    is_in_capitals: bool
+
+    def place(self, offset: int) -> int:
+        """The place of an offset in the sentence."""
+        return bisect.bisect_left(self.origins, offset)
+
+    def cut_before(self, place: int) -> int:
+        """The offset of a place's character, or of the tags that open right before it."""
+        offset = self.origins[place] if place < len(self.origins) else len(self.sentence)
+        index = bisect.bisect_left(self.spans, offset, key=lambda span: span.start)
+        while index and self.spans[index - 1][1:] == (offset, Kind.OPENING):
+            index -= 1
+            offset = self.spans[index].start
+        return offset
+
+
+class Masker(NamedTuple):
+    """All that decides what one model is shown."""
+
+    speller: Speller | None
+    glossary: Glossary | None
+    annotate: Callable[[str, str], str] | None  # for a model that was trained to take a wanted term in its source
+
+    def tidy(self, text: str) -> str:
+        """The text in NFC, without invisible characters."""
+        return composed(self.speller.visible(text) if self.speller else text)
+
+    def mask(self, sentence: str, spans: Sequence[Span], prefix: str) -> Masked | None:
+        """None if the model is to see the sentence as it is. `prefix` will start the translation."""
+        plain = without_spans(sentence, spans, OBJECT)
+        respelling = self.speller.respell(plain.text) if self.speller else Respelling()
+        terms = self.glossary.find(plain.text) if self.glossary else []
+        if not (spans or respelling.words or terms):
+            return None
+
+        cells = list(plain.text)  # what is shown for each character
+        for start, end, word in respelling.words:
+            cells[start:end] = _spread(word, end - start)
+        if self.annotate:
+            for start, end, wanted in terms:
+                cells[start:end] = _spread(self.annotate("".join(cells[start:end]), wanted), end - start)
+        for start, end, wanted in terms if os.environ.get("TERMS") else ():
+            cells[start:end] = ["Q" if os.environ["TERMS"] == "letter" else wanted, *[""] * (end - start - 1)]
+
+        taken = STAND_IN.findall(" ".join(["".join(cells), prefix, *(term.wanted for term in terms)]))
+        letters = itertools.cycle([letter for letter in STAND_INS if letter not in taken] or [""])
+        stand_ins = {span: next(letters) for span in spans if span.kind.is_word}
+        for span, letter in stand_ins.items():
+            at = plain.text.index(OBJECT, bisect.bisect_left(plain.origins, span.start))
+            before, after = plain.text[at - 1 : at], plain.text[at + 1 : at + 2]
+            cells[at] = " " * bool(is_letter(before) or before == OBJECT) + letter + " " * bool(is_letter(after))
+
+        widths = list(map(count_places, cells))
+        places = list(itertools.accumulate(widths, initial=0))
+        return Masked(
+            sentence=sentence,
+            spans=spans,
+            shown=" ".join("".join(cells).split()),
+            origins=[origin for origin, width in zip(plain.origins, widths, strict=True) for _ in range(width)],
+            stand_ins=stand_ins,
+            terms=[Term(places[start], places[end], wanted) for start, end, wanted in terms],
+            shouts=[(places[start], places[end]) for start, end in respelling.shouts],
+            is_in_capitals=respelling.is_in_capitals,
+        )
+
+
+def _spread(text: str, count: int) -> list[str]:
+    """The text in this many pieces of about one length."""
+    return [text[len(text) * index // count : len(text) * (index + 1) // count] for index in range(count)]

@@ -1,0 +1,198 @@
+"""The spelling that a model knows: without invisible characters, and in ordinary case.
+
+The vocabulary is the only record of the text that a model was trained on. A word's ordinary spelling is taken to be
+the one that needs the fewest pieces.
+"""
+
+import functools
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import regex
+
+from t2t_jax.base.languages import language_code
+from t2t_jax.data.vocab import SPACE, Vocabulary
+
+# Soft hyphens, zero-width characters, byte-order marks and the marks of direction.
+INVISIBLE = re.compile("[\u00ad\u034f\u061c\u200b-\u200f\u202a-\u202e\u2060-\u2064\u2066-\u2069\ufeff]")
+ZERO_WIDTH_SPACE, JOINERS = "\u200b", "\u200c\u200d"
+_SPELLED_WITH_JOINERS = regex.compile(
+    r"[[\p{L}\p{M}\p{So}\p{Sk}]--[\p{Latin}\p{Greek}\p{Cyrillic}\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}]]", regex.V1
+)
+_PARTED_BY_ZERO_WIDTH_SPACES = regex.compile(r"[\p{Khmer}\p{Lao}\p{Myanmar}\p{Thai}]")
+
+_WORD = regex.compile(r"\p{L}[\p{L}\p{M}]*+(?:[-'’]\p{L}[\p{L}\p{M}]*+)*+")
+_TWO_CAPITALS = regex.compile(r"\p{Lu}\p{Lu}")
+_LONG_WORD_IN_LOWER_CASE = regex.compile(r"(?<!\S)(?!with\b|from\b|into\b|onto\b|over\b)\p{Ll}{4}")
+_SENTENCE_START = regex.compile(r"(?<=(?:^|[.!?]\S?\s)[^\w\ufffc]{0,8})")
+_DOTLESS_I_LANGUAGES = ("tr", "az")
+_CAPITAL_NOUN_LANGUAGES = ("de", "lb")
+# These start so many sentences that a vocabulary has them with a capital too.
+_GERMAN_FIRST_WORDS = re.compile(
+    "(?:[kmsd]?ein|dies|jed|all|viel|einig|mehrer|ander|unser|ihr)(?:e[mnrs]?)?|d(?:er|ie|as|e[mns])|zwei|drei"
+    "|..|ich|sie|wir|man|und|aber|oder|doch|denn|dass|wenn|weil|wie|was|wer|als|auch|nur|noch|nicht|dann|hier|nun|jetzt"
+    "|mit|auf|aus|bei|für|von|vor|nach|seit|über|unter|ohne|durch|zu[mr]|während|ist|sind|hat"
+)
+MIN_TITLE_WORDS = 5  # So many capitals in a row make a title, whatever the vocabulary says.
+MIN_SHOUTED_LETTERS = 4  # Shorter words in capitals, such as WHO or IT, are as likely to be acronyms.
+UNKNOWN_COST = 100  # in pieces
+
+
+def lower(text: str, language: str | None) -> str:
+    if language and language_code(language) in _DOTLESS_I_LANGUAGES:
+        text = text.replace("I", "ı")
+    return text.replace("İ", "i").lower()
+
+
+def upper(text: str, language: str | None) -> str:
+    if language and language_code(language) in _DOTLESS_I_LANGUAGES:
+        text = text.replace("i", "İ")
+    return text.upper()
+
+
+def with_capital(text: str, language: str | None) -> str:
+    return upper(text[:1], language) + text[1:]
+
+
+class Respelled(NamedTuple):
+    """A word of a text, in another case."""
+
+    start: int
+    end: int
+    text: str
+
+
+class Respelling(NamedTuple):
+    """How a text is brought into ordinary case."""
+
+    words: Sequence[Respelled] = ()
+    shouts: Sequence[tuple[int, int]] = ()  # where each phrase in capitals starts and ends
+    is_in_capitals: bool = False  # as a whole
+
+
+class Speller:
+    """Respells source text for a model.
+
+    Args:
+        vocabulary: The model's.
+        language: That of the source, if it is known.
+        keeps_mixed_case: Whether to leave titles and shouted phrases, and respell only text that is all in capitals.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, language: str | None, keeps_mixed_case: bool = False) -> None:
+        self._keeps_mixed_case = keeps_mixed_case
+        self._vocabulary = vocabulary
+        self._language = language
+        self._code = language_code(language) if language else None
+        self._cost = functools.lru_cache(maxsize=100_000)(self._count_pieces)
+
+    def visible(self, text: str) -> str:
+        """The text without invisible characters, except those that belong to its script's spelling."""
+
+        def kept(match: re.Match[str]) -> str:
+            before = text[match.start() - 1 : match.start()]
+            if match[0] in JOINERS and _SPELLED_WITH_JOINERS.match(before):
+                return match[0]
+            if match[0] == ZERO_WIDTH_SPACE and _PARTED_BY_ZERO_WIDTH_SPACES.match(before):
+                return match[0] if self._knows_zero_width_space else ""
+            return ""
+
+        return INVISIBLE.sub(kept, text)
+
+    def respell(self, text: str) -> Respelling:
+        """What to change in text that is in capitals or in title case, or has a phrase in capitals."""
+        may_be_title = not _LONG_WORD_IN_LOWER_CASE.search(text)
+        if not may_be_title and not _TWO_CAPITALS.search(text):
+            return Respelling()
+        words = list(_WORD.finditer(text))
+        if _is_in_capitals(text):
+            respelling = Respelling(list(map(self._ordinary, words)), is_in_capitals=True)
+        elif self._keeps_mixed_case:
+            return Respelling()
+        else:
+            shouts = list(self._shouts(words))
+            changed = [word for shout in shouts for word in shout]
+            changed += self._title_words(words) if may_be_title else []
+            ranges = [(shout[0].start(), shout[-1].end()) for shout in shouts]
+            respelling = Respelling(list(map(self._ordinary, changed)), ranges)
+        return respelling if respelling.words and not self._reads_capitals else Respelling()
+
+    def _shouts(self, words: Sequence[regex.Match]) -> Iterator[list[regex.Match]]:
+        """The runs of words in capitals that are more than acronyms."""
+        for are_capitals, group in itertools.groupby(words, key=lambda word: _has_only_capitals(word[0])):
+            run = list(group)
+            lengths = [len(word[0]) for word in run if are_capitals and self._is_common_word(word[0])]
+            if sum(length for length in lengths if length > 1) >= MIN_SHOUTED_LETTERS and max(lengths) > 2:
+                yield run
+
+    def _is_common_word(self, word: str) -> bool:
+        cost = min(map(self._cost, self._spellings(word)))
+        return cost <= max(1, len(word) // 4) and (cost < self._cost(word) or len(word) <= 2)
+
+    def _title_words(self, words: Sequence[regex.Match]) -> list[regex.Match]:
+        """The words with a capital, if one of them shows that they are more than names and German nouns."""
+        capitalised = [word for word in words if word[0].istitle() or word[0] == word[0].capitalize()]
+        inner = [word[0] for word in capitalised if not _SENTENCE_START.match(word.string, word.start())]
+        if any(word[0].islower() for word in words):  # Only English titles have short words in lower case.
+            if self._code not in ("en", None):
+                return []
+        elif len(inner) >= MIN_TITLE_WORDS - 1:
+            return capitalised
+        is_title = any(self._cost(lower(word, self._language)) < self._cost(word) for word in inner if len(word) > 2)
+        return capitalised if is_title else []
+
+    def _ordinary(self, word: regex.Match) -> Respelled:
+        text = min([*self._spellings(word[0]), word[0]], key=self._cost)
+        is_initial = len(text) == 1 and "." in word.string[max(0, word.start() - 1) : word.end() + 1]
+        is_pronoun = self._code in ("en", None) and re.match("i(?:$|['’])", text)
+        if (is_initial or is_pronoun or _SENTENCE_START.match(word.string, word.start())) and self._has_capitals:
+            text = with_capital(text, self._language)
+        return Respelled(word.start(), word.end(), text)
+
+    def _spellings(self, word: str) -> list[str]:
+        """The ways to write a word in lower case or with a capital. Of equally cheap ones, the first is likeliest."""
+        small = lower(word, self._language)
+        forms = [small]
+        if "SS" in word and self._code in ("de", None):
+            forms += [small.replace("ss", "ß", 1), "ß".join(small.rsplit("ss", 1))]
+        capitalised = ["-".join(with_capital(part, self._language) for part in form.split("-")) for form in forms]
+        capitalised += [with_capital(form, self._language) for form in forms]
+        may_be_noun = self._code in _CAPITAL_NOUN_LANGUAGES and not _GERMAN_FIRST_WORDS.fullmatch(small)
+        return capitalised + forms if may_be_noun else forms + capitalised
+
+    def _count_pieces(self, word: str) -> int:
+        ids, around = self._vocabulary.encode([word, ""])
+        pieces = [self._vocabulary.pieces[token] for token in ids[len(around) - 1 : -1]]
+        return len(pieces) - pieces.count(SPACE) + UNKNOWN_COST * ids.count(self._vocabulary.unk_id)
+
+    @functools.cached_property
+    def _knows_zero_width_space(self) -> bool:
+        return ZERO_WIDTH_SPACE in self._vocabulary.pieces
+
+    @functools.cached_property
+    def _cased_pieces(self) -> list[str]:
+        """The pieces of two letters or more, in the scripts that have capitals."""
+        pieces = (piece.removeprefix(SPACE) for piece in self._vocabulary.pieces)
+        return [piece for piece in pieces if len(piece) > 1 and piece.isalpha() and piece.upper() != piece.lower()]
+
+    @functools.cached_property
+    def _has_capitals(self) -> bool:
+        """False for a model that was trained on lower-cased text."""
+        return not all(map(str.islower, self._cased_pieces))
+
+    @functools.cached_property
+    def _reads_capitals(self) -> bool:
+        """Whether much of the training text was in capitals. Ordinary text gives a few pieces in a hundred."""
+        return sum(map(str.isupper, self._cased_pieces)) >= len(self._cased_pieces) / 5
+
+
+def _has_only_capitals(word: str) -> bool:
+    return word.replace("ß", "").isupper()
+
+
+def _is_in_capitals(text: str) -> bool:
+    """A few other letters may be there, as in "McDONALD'S IN THE 1990s"."""
+    letters = sum(map(str.isalpha, text.replace("ß", "")))
+    return bool(_TWO_CAPITALS.search(text)) and sum(map(str.isupper, text)) >= 0.85 * letters
