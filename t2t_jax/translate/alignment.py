@@ -11,6 +11,9 @@ import numpy as np
 from t2t_jax.data.vocab import SPACE, Vocabulary
 
 Link = tuple[int, int]  # a source word and a target word, each counted from 0
+# A source token that many attend to, as articles do to the word after them, counts for less with each. This bounds
+# how much one that few attend to can gain.
+_SHARING = 0.2
 _BYTE, _LATER_BYTE = re.compile("<0x..>"), re.compile("<0x[89AB].>")
 
 
@@ -62,7 +65,7 @@ class Attention(NamedTuple):
         part_before = np.clip((np.arange(source_places + 1) - starts) / np.maximum(ends - starts, 1e-9), 0, 1)
         starts, ends = self.target_tokens.T
         overlap = np.maximum(0, np.minimum(words[:, 1:], ends) - np.maximum(words[:, :1], starts))
-        weights = overlap @ self.weights
+        weights = overlap @ (self.weights / (self.weights.sum(axis=0) + _SHARING))
         return weights / np.maximum(weights.sum(axis=1, keepdims=True), 1e-30) @ part_before
 
 

@@ -6,12 +6,11 @@ from typing import Any, Unpack
 
 from t2t_jax.base import files
 from t2t_jax.base.example import Example
-from t2t_jax.base.languages import from_tag, join_pair, language_code
 from t2t_jax.config import Config
 from t2t_jax.data.sources import open_shards
 from t2t_jax.data.summary import FINDINGS
 from t2t_jax.tasks import task_for
-from t2t_jax.translate.plan import SearchOptions
+from t2t_jax.translate.plan import SearchOptions, for_target
 from t2t_jax.translate.translator import Translator
 
 log = logging.getLogger(__name__)
@@ -40,7 +39,7 @@ def evaluate(
     Returns:
         The result of `score_translations`, or for a parser that of `evalb`.
     """
-    config = _for_target(translator.config, options.get("to"))
+    config = for_target(translator.config, options.get("to"))
     examples = _read(config, corpus)
     outputs = predict(translator, [example.source for example in examples], **options)
     return task_for(config).grade(config, outputs, examples, style=style, confidence=confidence, tokenize=tokenize)
@@ -58,16 +57,8 @@ def score_corpus(translator: Translator, corpus: Corpus, *, to: str | None = Non
 
     `to` is the target language of a multilingual model.
     """
-    examples = _read(_for_target(translator.config, to), corpus)
+    examples = _read(for_target(translator.config, to), corpus)
     return translator.score([each.source for each in examples], [each.target for each in examples], to=to)
-
-
-def _for_target(config: Config, to: str | None) -> Config:
-    """The target language also picks a table's column and BLEU's tokeniser. "und" is a language that is not known."""
-    if to is None:
-        return config
-    source, _ = config.data.languages or ("und", None)
-    return config.replace({"data.langs": join_pair(source, to.lower() if from_tag(to) else language_code(to))})
 
 
 def _read(config: Config, corpus: Corpus) -> list[Example]:

@@ -8,8 +8,9 @@ from typing import NamedTuple
 from t2t_jax.base import files
 from t2t_jax.base.clean import clean
 from t2t_jax.base.errors import InputError
-from t2t_jax.base.lines import display_name
-from t2t_jax.corpus.reading import ReadOptions, read_corpus
+from t2t_jax.config import DataConfig
+from t2t_jax.data.sources import open_shards
+from t2t_jax.tasks.translation import TranslationTask
 from t2t_jax.translate.sentences import WORD
 from t2t_jax.translate.spelling import INVISIBLE, lower
 
@@ -70,11 +71,12 @@ class Glossary:
         return INVISIBLE.sub("", lower(word, self._language).casefold().replace("’", "'"))
 
 
-def read_glossary(source: GlossarySource, options: ReadOptions) -> Glossary:
-    """The glossary in a mapping, in a file with both sides, or in two aligned files."""
+def read_glossary(source: GlossarySource, config: DataConfig) -> Glossary:
+    """The glossary in a mapping or in a corpus. Of `config`, the languages and the encoding count."""
     wanted: dict[str, str] = {}
     repeated, one_sided = [], []
-    for term, translation, place in _entries(source, options):
+    for place, *sides in _entries(source, config):
+        term, translation = map(clean, sides)
         if max(len(term), len(translation)) > MAX_TERM_LENGTH:
             raise InputError(f"{place}: a term is longer than the limit of {MAX_TERM_LENGTH} characters")
         if bool(term) != bool(translation):
@@ -84,15 +86,22 @@ def read_glossary(source: GlossarySource, options: ReadOptions) -> Glossary:
     for places, fault in ((one_sided, "an empty side"), (repeated, "a second translation for a term")):
         if places:
             log.warning("%s: has %s, and is left out (%d such in all)", places[0], fault, len(places))
-    return Glossary(wanted.items(), options.langs[0] if options.langs else None)
+    return Glossary(wanted.items(), config.languages[0] if config.languages else None)
 
 
-def _entries(source: GlossarySource, options: ReadOptions) -> Iterator[tuple[str, str, str]]:
-    """Each clean term and translation, and what to call their place."""
+def _entries(source: GlossarySource, config: DataConfig) -> Iterator[tuple[str, str, str]]:
+    """What to call each entry in a message, its term, and its translation."""
     if isinstance(source, Mapping):
-        for number, (term, translation) in enumerate(source.items(), 1):
-            yield clean(term), clean(translation), f"the glossary's entry {number}"
+        yield from ((f"the glossary's entry {number}", *entry) for number, entry in enumerate(source.items(), 1))
         return
     paths = [str(path) for path in (source if isinstance(source, list | tuple) else [source])]
-    for pair in read_corpus(paths, options):
-        yield clean(pair.source), clean(pair.target), f"{display_name(paths[0])}, line {pair.line}"
+    try:
+        for shard in open_shards(paths, DataConfig(langs=config.langs, encoding=config.encoding), TranslationTask()):
+            yield from ((f"{shard.name}, line {each.line}", each.source, each.target) for each in shard.read(None))
+    except InputError as error:
+        if "--columns" not in str(error):
+            raise
+        raise InputError(
+            f"{error}. No flag picks a glossary's columns, though: give them the names of the model's languages, "
+            'or "source" and "target"'
+        ) from None

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from typing import Literal, TypedDict
 
 from t2t_jax.base.errors import InputError
-from t2t_jax.base.languages import same_language
+from t2t_jax.base.languages import from_tag, join_pair, language_code, same_language
 from t2t_jax.config import Config, DecodeConfig
 from t2t_jax.config.schema import MAX_BEAM_SIZE
-from t2t_jax.corpus.reading import ReadOptions
 from t2t_jax.data.tags import find_target_tag, target_languages
 from t2t_jax.data.vocab import Vocabulary
 from t2t_jax.search.search import Constraint
@@ -173,15 +172,19 @@ def _refuse_beam_options(options: SearchOptions) -> None:
 
 
 def _glossary(options: SearchOptions, config: Config) -> Glossary | None:
-    """The languages pick a table's columns."""
     if (source := options.get("glossary")) is None:
         return None
     if not task_for(config).takes_documents:
         raise InputError("a parser writes no words, so it takes no glossary")
-    languages = config.data.languages
-    if to := options.get("to"):
-        languages = (languages[0] if languages else "und", to)
-    return read_glossary(source, ReadOptions(languages, config.data.encoding))
+    return read_glossary(source, for_target(config, options.get("to") if config.data.langs else None).data)
+
+
+def for_target(config: Config, to: str | None) -> Config:
+    """The target language also picks a table's column and BLEU's tokeniser. "und" is a language that is not known."""
+    if to is None:
+        return config
+    source, _ = config.data.languages or ("und", None)
+    return config.replace({"data.langs": join_pair(source, to.lower() if from_tag(to) else language_code(to))})
 
 
 def _target_tag(to: str | None, usual_target: str | None, vocabulary: Vocabulary) -> str | None:

@@ -33,6 +33,7 @@ WIDE_PUNCTUATION = "\u3001-\u3003\u3008-\u301f\uff01-\uff0f\uff1a-\uff20\uff5b-\
 
 _UNSPACED = re.compile(f"[{UNSPACED_LETTERS}{WIDE_PUNCTUATION}]")
 _WIDE_PUNCTUATION = re.compile(f"[{WIDE_PUNCTUATION}]")
+_PUNCTUATION = regex.compile(r"[\p{P}\p{S}]")
 _NEUTRAL = "\"'“”‘’()….!?,"  # marks that every script uses
 
 _WITHOUT_SPACES = rf"[{UNSPACED_LETTERS}\p{{Khmer}}\p{{Lao}}\p{{Myanmar}}\p{{Thai}}]"
@@ -134,6 +135,10 @@ def space_between(left: str, right: str) -> str:
     if _WIDE_PUNCTUATION.fullmatch(last) or (is_unspaced(last) and is_unspaced(first)):
         return ""
     return " "
+
+
+def has_punctuation(text: str) -> bool:
+    return bool(_PUNCTUATION.search(text))
 
 
 def is_unspaced(character: str) -> bool:

@@ -6,7 +6,6 @@ import pytest
 import t2t_jax
 from t2t_jax.data.datasets.demo import demo_pairs
 from t2t_jax.translate.alignment import Stretch, copied, join_links, link_words
-from t2t_jax.translate.documents.protected import mask, protected_spans
 from tests.support import SMALL, small_model
 
 SOURCES = [source for source, _ in demo_pairs("test")[:3]]
@@ -56,12 +55,12 @@ def test_links_are_joined_whether_or_not_spaces_lie_between_the_stretches():
     ]
 
 
-def test_a_placeholder_of_several_words_is_linked_to_itself():
-    sentence = "Ask {{ name }} now"
-    masked = mask(sentence, protected_spans(sentence))
-    assert masked.restore("Jetzt X fragen") == "Jetzt {{ name }} fragen"
-    links = masked.restore_links("Jetzt X fragen", [(2, 0), (0, 1), (0, 2)])
-    assert links == [(4, 0), (1, 1), (2, 2), (3, 3), (0, 4)]
+def test_markup_and_a_placeholder_of_several_words_are_linked_to_themselves(scripted):
+    words = {"Ask": "fragen", "now": "Jetzt"}
+    model, _ = scripted(lambda text: "Jetzt X fragen", dictionary=words)
+    [[found]] = model.search(['Ask {{ name }} <a href="x">now</a>'], split="sentences", details=True)
+    assert found.text == '<a href="x">Jetzt</a> {{ name }} fragen'
+    assert found.alignment == [(0, 5), (1, 2), (2, 3), (3, 4), (4, 0), (5, 1)]
 
 
 @pytest.mark.slow

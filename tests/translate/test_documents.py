@@ -1,13 +1,11 @@
 import json
 
-import numpy as np
 import pytest
 
 import t2t_jax
-from t2t_jax import Hypotheses, InputError, Sampling, Translator
+from t2t_jax import InputError, Sampling
 from t2t_jax.data.datasets.demo import demo_pairs
-from t2t_jax.translate import batching
-from tests.support import SMALL, small_model, write_corpus
+from tests.support import write_corpus
 
 SOURCES, TARGETS = zip(*demo_pairs("test")[:3], strict=True)
 
@@ -15,27 +13,6 @@ SOURCES, TARGETS = zip(*demo_pairs("test")[:3], strict=True)
 @pytest.fixture(scope="module")
 def tagged_vocabulary():
     return t2t_jax.train_vocabulary([*SOURCES, *TARGETS], 310, [">>de<<", ">>fr<<", "<web>"])
-
-
-@pytest.fixture
-def scripted(translator, monkeypatch):
-    """Makes a translator whose search is a function of the source text, and a list of the sources that it sees."""
-
-    def make(function, vocabulary=translator.vocabulary, limit=None):
-        seen = []
-
-        def search_one(request, search):
-            seen.append(vocabulary.decode(request.ids))
-            [ids] = vocabulary.encode([function(seen[-1])])
-            room = len(request.ids) + search.decode.max_extra_length
-            ids = np.array([[*(request.prefix or []), *ids[:room]][:limit]])
-            return Hypotheses(ids, np.array([ids.size]), np.array([-1.0]), np.array([-1.0]))
-
-        monkeypatch.setattr(batching, "search_ids", lambda _, search, rows: [search_one(row, search) for row in rows])
-        config = t2t_jax.Config(model=SMALL, data={"max_length": 64, "langs": "en-de"})
-        return Translator(config, vocabulary, small_model(len(vocabulary))[1]), seen
-
-    return make
 
 
 def test_sentences_on_one_line_give_the_translations_that_they_give_alone(translator):
@@ -70,10 +47,10 @@ def test_spans_come_through_once_each_whatever_the_model_writes(scripted, output
     assert [line.count(span) for span in spans] == [1] * 5 and line.index("%s") < line.index("%d")
 
 
-def test_words_between_spans_are_translated_on_their_own_if_stand_ins_are_lost(scripted):
-    model, seen = scripted(lambda text: "Wort.")
-    assert model.translate(["Hello {0}, see [this](a.html)."]) == ["Wort {0}, Wort [Wort](a.html)."]
-    assert seen == ["Hello", "see", "this"]
+def test_a_sentence_stays_whole_if_its_stand_ins_are_lost(scripted):
+    model, seen = scripted(lambda text: "Hallo Welt, sieh das.")
+    assert model.translate(["Hello {0}, see [this](a.html)."]) == ["Hallo {0}, sieh [das](a.html)."]
+    assert seen == ["Hello X, see this."]
 
 
 def test_what_has_nothing_to_translate_is_copied(scripted):
@@ -97,7 +74,7 @@ def test_every_piece_has_its_lines_tags(scripted, tagged_vocabulary):
     model, seen = scripted(lambda text: "Ja.", tagged_vocabulary)
     lines = [">>de<< <web> - Go. Stay.", "  Go. See {0}."]
     assert model.translate(lines, to="fr") == ["- Ja. Ja.", "  Ja. Ja {0}."]
-    assert seen == [">>de<< <web> Go.", ">>de<< <web> Stay.", ">>fr<< Go.", ">>fr<< See X.", ">>fr<< See"]
+    assert seen == [">>de<< <web> Go.", ">>de<< <web> Stay.", ">>fr<< Go.", ">>fr<< See X."]
     for split in ("sentences", "long"):
         seen.clear()
         model.translate([">>de<< " + "go on " * 40], split=split)

@@ -1,7 +1,7 @@
 import pytest
 
-from t2t_jax.translate.documents.layout import cut_around_spans, put_together, take_apart
-from t2t_jax.translate.documents.protected import mask, protected_spans
+from t2t_jax.translate.documents.layout import put_together, take_apart
+from t2t_jax.translate.documents.protected import protected_spans
 from t2t_jax.translate.sentences import join_chunks
 
 LINKS = [
@@ -12,6 +12,8 @@ LINKS = [
 PLACEHOLDERS = [
     *("{0}", "{}", "{name}", "{n:.2f}", "{0!r}", "{{ user.name }}", "${name}", "%{name}", "$HOME", "%PATH%"),
     *("%s", "%d", "%1$s", "%(name)s", "%-5.2f", "%lld", "%@", "%1", "<br/>", '<a href="x. Y">', "&amp;", "`a.b()`"),
+    *("<!-- Go. <b> -->", "<!DOCTYPE html>", "<script>if (a < b) go('<b>');</script>", "<code>a. B</code>"),
+    *("<input disabled>", '<img alt="a > b">', "``a ` b``", "👩🏽‍🚀", "🇩🇪", "1️⃣", "❤️"),
 ]
 
 
@@ -19,20 +21,21 @@ def sentences(line, language=None):
     return [part.text for part in take_apart(line, language) if not part.is_copied]
 
 
-def masked(sentence):
-    return mask(sentence, protected_spans(sentence))
+def spans(line):
+    return [line[span.start : span.end] for span in protected_spans(line)]
 
 
 @pytest.mark.parametrize("span", LINKS + PLACEHOLDERS)
 def test_a_span_is_found_without_the_punctuation_around_it(span):
     for line in (f"See {span}. It rains.", f"See ({span}), then go.", f'See "{span}"!', span):
-        assert [found.text for found in protected_spans(line)] == [span]
+        assert spans(line) == [span]
     assert sentences(f"See {span}. It rains.") == [f"See {span}.", "It rains."]
 
 
 def test_ordinary_text_has_no_spans():
     assert protected_spans("It is 100% sure, 50%off, $5 and/or 3.5 km/h, e.g. if a < b and c > d. R&D; @home") == []
     assert protected_spans("eine 50 %ige Lösung, %100 doğru") == []
+    assert protected_spans("snake_case_name, 2*3*4, a * b * c, f***ing s***, ____, *.txt and *.py, © 2020") == []
 
 
 @pytest.mark.parametrize(
@@ -78,37 +81,21 @@ def test_pieces_are_joined_with_spaces_only_where_their_script_has_them():
     assert put_together(take_apart("你好。再见。"), ["Hi.", "Bye."]) == "Hi. Bye."
 
 
-def test_a_link_in_chinese_does_not_run_into_the_english_words_around_it():
-    [sentence] = take_apart("请看https://a.org/x了解。", "zh")
-    texts = ["See.", "https://a.org/x", "to learn."]
-    assert put_together(cut_around_spans(sentence), texts) == "See https://a.org/x to learn."
-
-
 @pytest.mark.parametrize(
-    ("sentence", "translation", "restored"),
+    ("line", "expected"),
     [
-        ("{0} sees {1}.", "Y wird von X gesehen.", "{1} wird von {0} gesehen."),
-        ("%s sees %d.", "X sieht Y.", "%s sieht %d."),
-        ("%s sees %d.", "Y wird von X gesehen.", None),
-        ("X sees {0}.", "X sieht Y.", "X sieht {0}."),
-        ("See {0}.", "请看X。", "请看{0}。"),
-        ("See {0}.", "Sieh X und X.", None),
-        ("See {0}.", "Ein BMX.", None),
-        ("See https://a.org/x.", "Ein X-Shirt.", None),
+        ("<b>Go.</b> <i>Dr</i>. Brown stays.", ["Go.", "<i>Dr</i>. Brown stays."]),
+        ("Go.<br>He said **go. Stay** here.", ["Go.", "He said **go.", "Stay** here."]),
+        ("<tr><td>Name</td><td>Age</td></tr>", ["Name", "Age"]),
+        ("😀 Go <b>now.</b> 😀", ["Go <b>now.</b>"]),
     ],
 )
-def test_stand_ins_count_only_if_each_span_comes_through_whole_and_once(sentence, translation, restored):
-    assert masked(sentence).restore(translation) == restored
+def test_sentences_are_found_through_markup_and_hold_only_what_they_must(line, expected):
+    assert sentences(line) == expected
 
 
-def test_spans_inside_words_and_too_many_spans_get_no_stand_ins():
-    assert masked("A <b>dog</b>.") is None and masked("See {0} {1} {2} {3} {4}.") is None
-
-
-@pytest.mark.parametrize("unit", ["a.", "a-", "{", "{{a}", "%s ", "<a ", "](", "a@", "a.it/", ")", "A b. ", " "])
+@pytest.mark.parametrize("unit", ["a.", "a-", "{", "{{a}", "%s ", "<a ", "](", "a@", "a.it/", ")", "A b. ", " ", "*a "])
 def test_the_parts_of_a_long_line_spell_it(unit):
     line = "See " + unit * (12_000 // len(unit))
     parts = take_apart(line)
     assert "".join(part.text for part in parts) == line
-    for sentence in (part for part in parts if not part.is_copied):
-        assert "".join(part.text for part in cut_around_spans(sentence)) == sentence.text

@@ -1,4 +1,4 @@
-"""Translates sentences whole: masks each, has the model translate what is shown, and places what was not."""
+"""Translates sentences whole: masks each, has the model translate what is shown, and puts back what was not."""
 
 import bisect
 import itertools
@@ -6,11 +6,10 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from t2t_jax.base.clean import clean
-from t2t_jax.data.tags import target_languages
 from t2t_jax.translate.alignment import Attention, Link, Stretch, count_places
+from t2t_jax.translate.documents.draft import Chunk, Draft
 from t2t_jax.translate.documents.masking import Masked, Masker
-from t2t_jax.translate.documents.placing import Piece, Placement
+from t2t_jax.translate.documents.placing import Piece, place_spans
 from t2t_jax.translate.documents.protected import Span
 from t2t_jax.translate.segments import DetailedTranslation, Result, Segment
 from t2t_jax.translate.sentences import space_between
@@ -27,23 +26,7 @@ class Model(NamedTuple):
     target_language: str | None  # of a segment whose tags name none
 
 
-class _Chunk(NamedTuple):
-    """One translation of a masked sentence, or of a part of one that was too long for the model."""
-
-    segment: Segment
-    masked: Masked
-    offsets: range
-    stretch: Stretch
-    language: str | None
-
-    def place(self, attention: Attention | None) -> Placement:
-        forced = len(clean(self.segment.prefix or "")) if self.offsets.start == 0 else 0
-        return Placement(self.masked, self.offsets, self.stretch, attention, forced, self.language)
-
-
-def translate_sentences(
-    model: Model, segments: Sequence[Segment], spans: Sequence[Sequence[Span]]
-) -> list[Result]:
+def translate_sentences(model: Model, segments: Sequence[Segment], spans: Sequence[Sequence[Span]]) -> list[Result]:
     """The result for each segment, which has these protected spans."""
     masks = [model.masker.mask(each.text, own, each.prefix or "") for each, own in zip(segments, spans, strict=True)]
     shown = [each._replace(text=masked.shown) if masked else each for each, masked in zip(segments, masks, strict=True)]
@@ -54,55 +37,54 @@ def translate_sentences(
         if masked
         for rank in range(len(results[index].nbest))
     }
-    pieces = iter(_place([chunk for own in chunks.values() for chunk in own], model))
+    outputs = iter(_write([chunk for own in chunks.values() for chunk in own], model))
     for (index, rank), own in chunks.items():
         nbest = results[index].nbest
-        nbest[rank] = _restored(nbest[rank], segments[index].text, [next(pieces) for _ in own])
+        nbest[rank] = _joined(nbest[rank], segments[index].text, [next(outputs) for _ in own])
     return results
 
 
-def _chunks(segment: Segment, masked: Masked, result: Result, rank: int, usual_language: str | None) -> list[_Chunk]:
+def _chunks(segment: Segment, masked: Masked, result: Result, rank: int, language: str | None) -> list[Chunk]:
     hypothesis = result.nbest[rank]
     stretches = result.chunks[rank] if result.chunks else [Stretch(masked.shown, hypothesis.text, hypothesis.alignment)]
-    language = next(iter(target_languages(segment.tags)), usual_language)
-    cuts = [0]
-    for place in itertools.accumulate(count_places(stretch.source) for stretch in stretches[:-1]):
-        cuts.append(max(cuts[-1], masked.cut_before(place)))
-    ranges = itertools.starmap(range, itertools.pairwise([*cuts, len(masked.sentence)]))
+    places = itertools.accumulate(count_places(stretch.source) for stretch in stretches[:-1])
+    cuts = [0, *map(masked.cut_before, places), len(masked.sentence)]
     return [
-        _Chunk(segment._replace(text=stretch.source), masked, offsets, stretch, language)
-        for offsets, stretch in zip(ranges, stretches, strict=True)
+        Chunk(segment._replace(text=stretch.source), masked, range(start, end), stretch, language)
+        for (start, end), stretch in zip(itertools.pairwise(cuts), stretches, strict=True)
     ]
 
 
-def _place(chunks: Sequence[_Chunk], model: Model) -> list[list[Piece]]:
-    """The model runs again, for its attention, only on the chunks that cannot do without."""
-    pieces, guessed = [], []
+def _write(chunks: Sequence[Chunk], model: Model) -> list[list[Piece]]:
+    """The output for each. The model runs again, for its attention, only on those that cannot do without."""
+    outputs, guessed = [], {}
     for index, chunk in enumerate(chunks):
-        placement = chunk.place(None)
-        pieces.append(placement.pieces())
-        if placement.has_guessed:
-            guessed.append(index)
+        start, end = chunk.offsets.start, chunk.offsets.stop
+        if chunk.stretch.target == chunk.stretch.source and not (chunk.masked.terms or chunk.segment.prefix):
+            outputs.append([Piece(chunk.masked.sentence[start:end].rstrip(), start, is_copied=True)])
+            continue
+        draft = Draft(chunk, None)
+        outputs.append(place_spans(chunk, draft))
+        if draft.has_guessed:
+            guessed[index] = chunk
     if guessed:
-        found = model.attend([chunks[i].segment for i in guessed], [chunks[i].stretch.target for i in guessed])
-        for index, attention in zip(guessed, found, strict=True):
-            pieces[index] = chunks[index].place(attention).pieces()
-    return pieces
+        sources, targets = zip(*((chunk.segment, chunk.stretch.target) for chunk in guessed.values()), strict=True)
+        for (index, chunk), attention in zip(guessed.items(), model.attend(sources, targets), strict=True):
+            outputs[index] = place_spans(chunk, Draft(chunk, attention))
+    return outputs
 
 
-def _restored(hypothesis: DetailedTranslation, sentence: str, chunks: Sequence[list[Piece]]) -> DetailedTranslation:
+def _joined(hypothesis: DetailedTranslation, sentence: str, outputs: Sequence[list[Piece]]) -> DetailedTranslation:
     pieces: list[Piece] = []
-    for own in filter(None, chunks):
-        if pieces and space_between(pieces[-1].text, own[0].text):
-            pieces.append(Piece(" ", 0))
-        pieces += own
+    for output in filter(None, outputs):
+        pieces += [Piece(space_between(pieces[-1].text if pieces else "", output[0].text), 0), *output]
     text = "".join(piece.text for piece in pieces)
     return hypothesis._replace(text=text, alignment=_links(pieces, sentence, text) if hypothesis.tokens else [])
 
 
 def _links(pieces: Sequence[Piece], sentence: str, text: str) -> list[Link]:
     """Links each word of the output to the word of the sentence that its first character comes from."""
-    origins = [piece.origin + at * bool(piece.span) for piece in pieces for at in range(len(piece.text))]
+    origins = [piece.origin + at * piece.is_copied for piece in pieces for at in range(len(piece.text))]
     source_ends = [word.end() for word in re.finditer(r"\S+", sentence)]
     return [
         (bisect.bisect_right(source_ends, origins[word.start()]), number)

@@ -4,7 +4,15 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from t2t_jax.translate.documents.protected import Span, between, has_letters, partners, protected_spans, spans_within, without_spans
+from t2t_jax.translate.documents.protected import (
+    Span,
+    between,
+    has_letters,
+    partners,
+    protected_spans,
+    spans_within,
+    without_spans,
+)
 from t2t_jax.translate.sentences import GERMAN_MONTHS, is_unspaced, sentence_ranges, space_between
 
 _INDENT_AND_BULLETS = re.compile(

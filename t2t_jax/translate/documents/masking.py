@@ -2,7 +2,6 @@
 
 import bisect
 import itertools
-import os
 import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -26,6 +25,7 @@ class Masked(NamedTuple):
     spans: Sequence[Span]
     shown: str
     origins: Sequence[int]  # for each place, where its character comes from in the sentence
+    letters: Sequence[str]  # those that stand in, in turn
     stand_ins: dict[Span, str]
     terms: Sequence[Term]  # by places
     shouts: Sequence[tuple[int, int]]  # the places of each phrase in capitals
@@ -35,9 +35,16 @@ class Masked(NamedTuple):
         """The place of an offset in the sentence."""
         return bisect.bisect_left(self.origins, offset)
 
+    def places(self, start: int, end: int) -> tuple[int, int]:
+        return self.place(start), self.place(end)
+
+    def origin(self, place: int) -> int:
+        """The offset in the sentence of a place's character."""
+        return self.origins[min(place, len(self.origins) - 1)]
+
     def cut_before(self, place: int) -> int:
         """The offset of a place's character, or of the tags that open right before it."""
-        offset = self.origins[place] if place < len(self.origins) else len(self.sentence)
+        offset = self.origin(place)
         index = bisect.bisect_left(self.spans, offset, key=lambda span: span.start)
         while index and self.spans[index - 1][1:] == (offset, Kind.OPENING):
             index -= 1
@@ -70,12 +77,11 @@ class Masker(NamedTuple):
         if self.annotate:
             for start, end, wanted in terms:
                 cells[start:end] = _spread(self.annotate("".join(cells[start:end]), wanted), end - start)
-        for start, end, wanted in terms if os.environ.get("TERMS") else ():
-            cells[start:end] = ["Q" if os.environ["TERMS"] == "letter" else wanted, *[""] * (end - start - 1)]
 
         taken = STAND_IN.findall(" ".join(["".join(cells), prefix, *(term.wanted for term in terms)]))
-        letters = itertools.cycle([letter for letter in STAND_INS if letter not in taken] or [""])
-        stand_ins = {span: next(letters) for span in spans if span.kind.is_word}
+        words = [span for span in spans if span.kind.is_word]
+        letters = [letter for letter in STAND_INS if letter not in taken][: len(words)]
+        stand_ins = dict(zip(words, itertools.cycle(letters or [""])))
         for span, letter in stand_ins.items():
             at = plain.text.index(OBJECT, bisect.bisect_left(plain.origins, span.start))
             before, after = plain.text[at - 1 : at], plain.text[at + 1 : at + 2]
@@ -88,6 +94,7 @@ class Masker(NamedTuple):
             spans=spans,
             shown=" ".join("".join(cells).split()),
             origins=[origin for origin, width in zip(plain.origins, widths, strict=True) for _ in range(width)],
+            letters=letters,
             stand_ins=stand_ins,
             terms=[Term(places[start], places[end], wanted) for start, end, wanted in terms],
             shouts=[(places[start], places[end]) for start, end in respelling.shouts],

@@ -1,0 +1,233 @@
+"""A translation as words that know what they attend to. Here it gets its terms and its capitals."""
+
+import dataclasses
+import itertools
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from t2t_jax.base.clean import clean
+from t2t_jax.data.tags import target_languages
+from t2t_jax.data.terms import annotate
+from t2t_jax.translate.alignment import Attention, Stretch
+from t2t_jax.translate.documents.masking import OBJECT, STAND_IN, Masked
+from t2t_jax.translate.documents.protected import Span, is_letter, protected_spans, spans_within
+from t2t_jax.translate.glossary import Term
+from t2t_jax.translate.segments import Segment
+from t2t_jax.translate.sentences import WORD, has_punctuation, is_unspaced
+from t2t_jax.translate.spelling import upper, with_capital
+
+# Shares of a word's attention that go to some source words. They were chosen on Multi30k's validation text.
+BELONGS = 0.4  # It is a part of their translation.
+ONLY_THEIRS = 0.5  # It translates nothing else, and may be replaced.
+AT_LEAST = 0.3  # It is replaced if no word does better.
+TAKEN = -1e6  # the score of a word that no run may have
+MIN_STEM = 4  # A term of this many letters also counts with an ending, or in a compound.
+_OPENING, _MIDDLE, _CLOSING = (re.escape(mark.strip()) for mark in annotate("\0", "\0").split("\0"))
+_ANNOTATION = re.compile(rf"{_OPENING}(?:.*? {_MIDDLE} )?|{_CLOSING}")  # all of one but the wanted term
+
+
+class Chunk(NamedTuple):
+    """One translation of a masked sentence, or of a part of one that was too long for the model."""
+
+    segment: Segment  # as the model was shown it
+    masked: Masked
+    offsets: range  # its part of the sentence
+    stretch: Stretch
+    usual_language: str | None  # the target, unless the segment's tags name one
+
+    @property
+    def spans(self) -> Sequence[Span]:
+        return spans_within(self.masked.spans, self.offsets.start, self.offsets.stop)
+
+
+@dataclasses.dataclass
+class Word:
+    """A word or a punctuation mark of the translation."""
+
+    text: str
+    origin: int  # the offset in the sentence of the word that it is linked to
+    space_before: bool
+    attention: np.ndarray  # for each place of the source, the share that goes to what lies before it
+    is_term: bool = False
+    is_stand_in: bool = False  # It is written as the span that it stands for, or not at all.
+    stands_for: Span | None = None
+
+    @property
+    def is_mark(self) -> bool:
+        return not (self.text[0].isalnum() or self.is_term or self.is_stand_in)
+
+
+class Draft:
+    """The words of a chunk's translation. Places are those of the whole sentence, as `Masked` counts them.
+
+    Attributes:
+        prefix: The words that were forced, which stay as they are.
+        words: The others.
+        has_guessed: Whether something had to be placed without `attention`, as if the words kept their order.
+    """
+
+    def __init__(self, chunk: Chunk, attention: Attention | None) -> None:
+        self._chunk, self._masked = chunk, chunk.masked
+        self._language = next(iter(target_languages(chunk.segment.tags)), chunk.usual_language)
+        self._source = "".join(chunk.stretch.source.split())  # a character for each place
+        self._first_place = chunk.masked.place(chunk.offsets.start)
+        self._has_attention, self.has_guessed = attention is not None, False
+        self.prefix, self.words = self._read(attention or Attention.in_order(self._source, chunk.stretch.target))
+        self._find_stand_ins()
+        terms = [term for term in chunk.masked.terms if self._holds(term.start)]
+        for term in [term for term in terms if not self._claim(term.wanted)]:
+            self._put_in(term)
+        self._restore_capitals()
+
+    def belonging(self, start: int, end: int) -> np.ndarray:
+        """Each word's score as a part of the translation of these places. Above 0, it is one."""
+        scores = self._shares(start, end) - BELONGS
+        if has_punctuation(self._source[self._local(start) : self._local(end)]):
+            return scores
+        return scores - [word.is_mark for word in self.words]
+
+    def replaceable(self, start: int, end: int, is_free: np.ndarray) -> tuple[int, int]:
+        """The run of free words that the model wrote for these places. It is empty if the model left them out."""
+        shares = self._shares(start, end)
+        is_free = is_free & ~np.array([word.is_term or word.is_stand_in or word.is_mark for word in self.words], bool)
+        first, last = best_run(np.where(is_free, shares - ONLY_THEIRS, TAKEN))
+        return (first, last) if any(shares[first:last] >= AT_LEAST) else (first, first)
+
+    def best_gap(self, start: int, end: int, gaps: Sequence[int], at_space: bool = True) -> int:
+        """The gap that best parts the words for what comes before these places from those for what comes after."""
+        leanings = self._shares(0, start) - self._shares(end, self._first_place + len(self._source))
+        scores = np.cumsum([0.0, *leanings])
+        scores[1:-1] -= [at_space and not word.space_before for word in self.words[1:]]
+        return max(gaps, key=scores.__getitem__)
+
+    def _shares(self, start: int, end: int) -> np.ndarray:
+        self.has_guessed = not self._has_attention
+        start, end = self._local(start), self._local(end)
+        return np.array([word.attention[end] - word.attention[start] for word in self.words])
+
+    def _local(self, place: int) -> int:
+        return min(max(0, place - self._first_place), len(self._source))
+
+    def _holds(self, place: int) -> bool:
+        return self._masked.origin(place) in self._chunk.offsets
+
+    def _read(self, attention: Attention) -> tuple[list[Word], list[Word]]:
+        source, target, links = self._chunk.stretch
+        forced = len(clean(self._chunk.segment.prefix or "")) if self._chunk.offsets.start == 0 else 0
+        matches = list(WORD.finditer(target[:forced] + self._without_stand_ins(target[forced:])))
+        ends = np.cumsum([0, *(len(match[0]) for match in matches)])
+        rows = attention.before(np.stack([ends[:-1], ends[1:]], axis=1), len(self._source))
+        if matches and has_punctuation(matches[-1][0][-1]) and has_punctuation(self._source[-1]):
+            rows[-1] = np.arange(len(self._source) + 1) == len(self._source)  # The two final stops go together.
+        source_places = list(itertools.accumulate(map(len, source.split()), initial=self._first_place))
+        linked_places = {target_word: source_places[source_word] for source_word, target_word in links}
+        words, spaces = [], 0
+        for match, row in zip(matches, rows, strict=True):
+            text, space_before = target[match.start() : match.end()], target.endswith(" ", 0, match.start())
+            spaces += space_before
+            origin = self._masked.origin(linked_places.get(spaces, self._first_place))
+            words.append(Word(text, origin, space_before, row, is_stand_in=text != match[0]))
+        count = sum(match.start() < forced for match in matches)
+        return words[:count], words[count:]
+
+    def _without_stand_ins(self, text: str) -> str:
+        """The text with `OBJECT` over each stand-in, and over the model's own placeholders and marks of terms."""
+        ranges = [found.span() for found in STAND_IN.finditer(text) if found[0] in self._masked.letters]
+        if self._masked.stand_ins:
+            ranges += [(start, end) for start, end, _ in protected_spans(text) if text[start] in "{%$"]
+        if self._masked.terms and _ANNOTATION.search(self._masked.shown):
+            ranges += [found.span() for found in _ANNOTATION.finditer(text)]
+        for start, end in ranges:
+            text = text[:start] + re.sub(r"\S", OBJECT, text[start:end]) + text[end:]
+        return text
+
+    def _find_stand_ins(self) -> None:
+        """Gives each span a copy of its letter: the next, or if there are too many or too few, the likeliest."""
+        spans = [span for span in self._chunk.spans if span.kind.is_word]
+        for letter in self._masked.letters:
+            own = [span for span in spans if self._masked.stand_ins[span] == letter]
+            copies = [at for at, word in enumerate(self.words) if word.text == letter]
+            are_as_many = len(copies) == len(own)
+            for span in own[: len(copies)]:
+                at = copies[0]
+                if not are_as_many:
+                    at = max(copies, key=self._shares(*self._masked.places(span.start, span.end)).__getitem__)
+                copies.remove(at)
+                self.words[at].stands_for = span
+                self.keep_apart(at, at + 1, span)
+
+    def keep_apart(self, first: int, last: int, span: Span) -> None:
+        """Adds the spaces that a span needs in the place of these words. A link in "X-Shirt" would be another link."""
+        text, later = self._masked.sentence[span.start : span.end], self.words[last : last + 2]
+        before = _joined(self.words[max(0, first - 2) : first]) + " " * self.words[first].space_before
+        if not _has_span(before + text, text):
+            self.words[first].space_before = True
+        if later and not _has_span(text + _joined(later), text):
+            later[0].space_before = True
+
+    def _claim(self, wanted: str) -> bool:
+        """Whether the model has written a term by itself. If it is there as whole words, they get its case."""
+        own = WORD.findall(wanted)
+        keys, words = [text.casefold() for text in own], self.prefix + self.words
+        written = ["" if word.is_term or word.is_stand_in else word.text.casefold() for word in words]
+        starts = range(len(words) - len(own) + 1)
+        whole = [at for at in starts if written[at : at + len(own)] == keys]
+        phrase = " ".join(keys)
+        within = (at for at in starts if len(phrase) >= MIN_STEM and phrase in " ".join(written[at : at + len(own)]))
+        if (first := next(itertools.chain(whole, within), None)) is None:
+            return False
+        for at, text in enumerate(own, first):
+            words[at].is_term = True
+            if whole and at >= len(self.prefix):
+                words[at].text = self._cased(text, at - len(self.prefix))
+        return True
+
+    def _put_in(self, term: Term) -> None:
+        first, last = self.replaceable(term.start, term.end, np.ones(len(self.words), bool))
+        if first == last:
+            first = last = self.best_gap(term.start, term.end, range(len(self.words) + 1))
+        places = self._first_place + np.arange(len(self._source) + 1)
+        word = Word(
+            text=self._cased(term.wanted, first),
+            origin=self._masked.origin(term.start),
+            space_before=self.words[first].space_before if first < last else not is_unspaced(term.wanted[0]),
+            attention=np.clip((places - term.start) / max(1, term.end - term.start), 0, 1),
+            is_term=True,
+        )
+        self.words[first:last] = [word]
+        for left, right in itertools.pairwise(self.words[max(0, first - 1) : first + 2]):
+            right.space_before |= bool(is_letter(left.text[-1]) and is_letter(right.text))
+
+    def _cased(self, term: str, at: int) -> str:
+        """A term in lower case gets a capital where a sentence starts, if the model wrote one there."""
+        previous = (self.prefix + self.words[:at])[-1:]
+        starts_sentence = not previous or previous[0].text in ".!?"
+        had_capital = any(word.text[0].isupper() for word in self.words[at : at + 1]) and not self._source[0].islower()
+        return with_capital(term, self._language) if term.islower() and starts_sentence and had_capital else term
+
+    def _restore_capitals(self) -> None:
+        runs = [best_run(self.belonging(start, end)) for start, end in self._masked.shouts if self._holds(start)]
+        for first, last in [(0, len(self.words))] if self._masked.is_in_capitals else runs:
+            for word in self.words[first:last]:
+                word.text = upper(word.text, self._language)
+
+
+def best_run(scores: np.ndarray, from_start: bool = False, to_end: bool = False) -> tuple[int, int]:
+    """The first index of the run with the highest sum, and the one after its last. It is empty only if all is taken."""
+    sums = np.cumsum([0, *scores])
+    gains = sums[1:] - (0 if from_start else np.minimum.accumulate(sums[:-1]))
+    last = len(scores) if to_end or not len(scores) else 1 + int(np.argmax(gains))
+    if last == 0 or gains[last - 1] < TAKEN / 2:
+        return (last, last) if to_end else (0, 0)
+    return 0 if from_start else int(np.argmin(sums[:last])), last
+
+
+def _joined(words: Sequence[Word]) -> str:
+    return "".join(" " * word.space_before + word.text for word in words)
+
+
+def _has_span(text: str, span_text: str) -> bool:
+    return any(text[span.start : span.end] == span_text for span in protected_spans(text))

@@ -1,0 +1,48 @@
+import numpy as np
+import pytest
+
+import t2t_jax
+from t2t_jax import Hypotheses, InputError, Translator
+from t2t_jax.translate import batching
+from t2t_jax.translate.programs import Details
+from tests.support import SMALL, small_model
+
+
+@pytest.fixture
+def scripted(request, monkeypatch):
+    """Makes a translator whose search is a function of the source text, and a list of the sources that it sees.
+
+    A target word attends to the source words that it equals or that `dictionary` gives it for, in any case. Without
+    one, the model records no attention, as a custom one may not.
+    """
+
+    def make(function, vocabulary=None, limit=None, dictionary=None, settings=None):
+        vocabulary, seen = vocabulary or request.getfixturevalue("translator").vocabulary, []
+
+        def search_one(request, search):
+            seen.append(vocabulary.decode(request.ids))
+            [ids] = vocabulary.encode([function(seen[-1])])
+            room = len(request.ids) + search.decode.max_extra_length
+            ids = np.array([[*(request.prefix or []), *ids[:room]][:limit]])
+            return Hypotheses(ids, np.array([ids.size]), np.array([-1.0]), np.array([-1.0]))
+
+        def words_of_tokens(ids):
+            numbers = np.cumsum([vocabulary.pieces[token].startswith("▁") for token in ids])
+            words = {n: vocabulary.decode(np.array(ids)[numbers == n]).strip(".,").lower() for n in set(numbers)}
+            return [words[number] for number in numbers]
+
+        def run_on_pairs(program, network, sources, targets):
+            if dictionary is None:
+                raise InputError("word alignments need cross attention")
+            meanings = {source.lower(): target.lower() for source, target in dictionary.items()}
+            for source, target in zip(sources, targets, strict=True):
+                translated = np.array([meanings.get(word, word) for word in words_of_tokens(source)])
+                weights = (np.array(words_of_tokens(target))[:, None] == translated) + 1e-3
+                yield Details(np.zeros(len(target)), weights / weights.sum(axis=1, keepdims=True))
+
+        monkeypatch.setattr(batching, "search_ids", lambda _, search, rows: [search_one(row, search) for row in rows])
+        monkeypatch.setattr(batching, "run_on_pairs", lambda *arguments: list(run_on_pairs(*arguments)))
+        config = t2t_jax.Config(model=SMALL, data={"max_length": 64, "langs": "en-de"}).replace(settings or {})
+        return Translator(config, vocabulary, small_model(len(vocabulary))[1]), seen
+
+    return make
