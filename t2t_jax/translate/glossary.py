@@ -2,6 +2,8 @@
 
 import dataclasses
 import logging
+import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -43,7 +45,7 @@ class Glossary:
         self._root = _Node()
         for source, target in pairs:
             node = self._root
-            for word in WORD.findall(source):
+            for word in WORD.findall(INVISIBLE.sub("", source)):
                 node = node.longer.setdefault(self._key(word), _Node())
             node.wanted[source] = target
 
@@ -68,7 +70,8 @@ class Glossary:
         return terms
 
     def _key(self, word: str) -> str:
-        return INVISIBLE.sub("", lower(word, self._language).casefold().replace("’", "'"))
+        word = unicodedata.normalize("NFKC", INVISIBLE.sub("", word[: MAX_TERM_LENGTH + 1]))
+        return lower(word, self._language).casefold().replace("’", "'")
 
 
 def read_glossary(source: GlossarySource, config: DataConfig) -> Glossary:
@@ -99,9 +102,9 @@ def _entries(source: GlossarySource, config: DataConfig) -> Iterator[tuple[str, 
         for shard in open_shards(paths, DataConfig(langs=config.langs, encoding=config.encoding), TranslationTask()):
             yield from ((f"{shard.name}, line {each.line}", each.source, each.target) for each in shard.read(None))
     except InputError as error:
-        if "--columns" not in str(error):
+        if not re.search("--(columns|header|langs|corpus-format)", str(error)):
             raise
         raise InputError(
-            f"{error}. No flag picks a glossary's columns, though: give them the names of the model's languages, "
-            'or "source" and "target"'
+            f"{error}. A glossary takes no such flag, though: start its table with a header that names the model's "
+            'languages, or "source" and "target"'
         ) from None

@@ -29,7 +29,7 @@ _LONG_WORD_IN_LOWER_CASE = regex.compile(r"(?<!\S)(?!with\b|from\b|into\b|onto\b
 _SENTENCE_START = regex.compile(r"(?<=(?:^|[.!?]\S?\s)[^\w\ufffc]{0,8})")
 _DOTLESS_I_LANGUAGES = ("tr", "az")
 _CAPITAL_NOUN_LANGUAGES = ("de", "lb")
-# These start so many sentences that a vocabulary has them with a capital too.
+# These, and words of two letters, start so many sentences that a vocabulary has them with a capital too.
 _GERMAN_FIRST_WORDS = re.compile(
     "(?:[kmsd]?ein|dies|jed|all|viel|einig|mehrer|ander|unser|ihr)(?:e[mnrs]?)?|d(?:er|ie|as|e[mns])|zwei|drei"
     "|..|ich|sie|wir|man|und|aber|oder|doch|denn|dass|wenn|weil|wie|was|wer|als|auch|nur|noch|nicht|dann|hier|nun|jetzt"
@@ -146,8 +146,9 @@ class Speller:
     def _ordinary(self, word: regex.Match) -> Respelled:
         text = min([*self._spellings(word[0]), word[0]], key=self._cost)
         is_initial = len(text) == 1 and "." in word.string[max(0, word.start() - 1) : word.end() + 1]
-        is_pronoun = self._code in ("en", None) and re.match("i(?:$|['’])", text)
-        if (is_initial or is_pronoun or _SENTENCE_START.match(word.string, word.start())) and self._has_capitals:
+        is_english_capital = self._code in ("en", None) and re.match("[b-z]$|i['’]", text)  # as in "I'm for plan B"
+        starts_sentence = _SENTENCE_START.match(word.string, word.start())
+        if (is_initial or is_english_capital or starts_sentence) and self._has_capitals:
             text = with_capital(text, self._language)
         return Respelled(word.start(), word.end(), text)
 

@@ -48,8 +48,8 @@ def test_spans_come_through_once_each_whatever_the_model_writes(scripted, output
 
 
 def test_a_sentence_stays_whole_if_its_stand_ins_are_lost(scripted):
-    model, seen = scripted(lambda text: "Hallo Welt, sieh das.")
-    assert model.translate(["Hello {0}, see [this](a.html)."]) == ["Hallo {0}, sieh [das](a.html)."]
+    model, seen = scripted(lambda text: "Hallo Welt, sieh dies.", dictionary={"X": "Welt", "this": "dies"})
+    assert model.translate(["Hello {0}, see [this](a.html)."]) == ["Hallo {0}, sieh [dies](a.html)."]
     assert seen == ["Hello X, see this."]
 
 
@@ -83,7 +83,7 @@ def test_every_piece_has_its_lines_tags(scripted, tagged_vocabulary):
 
 def test_a_prefix_goes_to_the_first_words_after_the_bullet(scripted):
     model, _ = scripted(lambda text: "ja.")
-    assert model.translate(["- Go. Stay.", "See {0} now."], prefixes=["Nun", "X"]) == ["- Nun ja. ja.", "X ja {0} ja."]
+    assert model.translate(["- Go. Stay.", "See {0} now."], prefixes=["Nun", "X"]) == ["- Nun ja. ja.", "X {0} ja."]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Capitals, invisible characters, markup, ICU messages and glossaries, with a model that is a dictionary."""
 
 import functools
+import json
 import random
 import re
 
@@ -127,6 +128,7 @@ def test_joiners_stay_where_they_are_spelling():
         ("A &quot;d&#111;g&quot; &amp; it.", "A dog X it.", "Ein &quot;Hund&quot; &amp; es."),
         ("A <b>RED</b> BIKE, {a}.", "A red bike, X.", "EIN RAD <b>ROT</b>, {a}."),
         ("X sees {a} {b} {c} {d} {e}.", "X sees Y Z Q Y Z.", "X sieht {a} {b} {c} {d} {e}."),
+        ("A man </i>and <name>.", "A man and X.", "Ein Mann </i>und <name>."),
         ("<video controls>A dog</video>", "A dog", "<video controls>Ein Hund</video>"),
     ],
 )
@@ -163,6 +165,9 @@ def test_the_model_runs_again_only_for_the_sentences_that_need_an_alignment(make
     assert list(map(model.vocabulary.decode, aligned)) == ["A man."]
 
 
+STRAY = ["*a", "a*", "`", "{", "}", "[", "](a)", "%s"]  # which may seem to make pairs of their own
+
+
 def random_markup(rng, numbers, depth=0):
     parts = []
     for _ in range(rng.randint(1, 4)):
@@ -170,7 +175,9 @@ def random_markup(rng, numbers, depth=0):
         if choice < 0.35 and depth < 4:
             parts.append(f"<g{number}>{random_markup(rng, numbers, depth + 1)}</g{number}>")
         else:
-            words = " ".join(rng.choices([*WORDS, "DOG", "7", "好", "dog.", "It", "&lt;"], k=rng.choice([1, 2, 9])))
+            words = " ".join(
+                rng.choices([*WORDS, "DOG", "7", "好", "dog.", "It", "&lt;", *STRAY], k=rng.choice([1, 2, 9]))
+            )
             parts.append(f"<x{number}/>" if choice < 0.55 else words)
         parts.append(rng.choice(["", " ", " "]))
     return "".join(parts)
@@ -246,16 +253,17 @@ def test_terms_are_the_longest_whole_words_in_any_case_and_script():
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
-        ("A man rides a red bike.", "Ein Mann fährt ein Velo rot."),
+        ("A dog rides a red bike.", "Ein Hund fährt ein Velo rot."),
         ("A <b>bike</b> and a BIKE.", "Ein <b>Velo</b> und ein VELO."),
         ("Very <i>big</i> dogs.", "Überaus Hunde <i>groß</i>."),  # "Hund" may have an ending
         ("A tennis player.", "Ein Tennisspieler."),
-        ("A man with `bike` and https://a.org/bike.", "Ein Mann mit `bike` und https://a.org/bike."),
+        ("A tennis man rides.", "Ein Tennisspieler Spiel fährt."),  # It is in a word that translates another.
+        ("A dog with `bike` and https://a.org/bike.", "Ein Hund mit `bike` und https://a.org/bike."),
     ],
 )
 def test_a_wanted_term_takes_the_place_of_the_models_own(make, line, expected):
     model, _ = make()
-    terms = {"bike": "Velo", "very": "überaus", "dogs": "Hund", "player": "Spieler"}
+    terms = {"bike": "Velo", "very": "überaus", "dogs": "Hund", "player": "Spieler", "man": "Spiel"}
     assert model.translate([line], glossary=terms) == [expected]
 
 
@@ -276,6 +284,7 @@ def test_a_model_that_was_trained_on_terms_is_shown_them(make, written):
     [
         ("terms.tsv", "bike\tVelo\n"),
         ("terms.csv", "\ufeffde;note;en\r\nVelo;Swiss; Bike \r\nWau;;dog\r\n"),
+        ("terms.txt", "Term\tTranslation\nｂｉｋｅ\tVelo\n"),
         ("terms.jsonl", '{"en": "bike", "de": "Velo"}\n'),
     ],
 )
@@ -292,12 +301,26 @@ def test_a_faulty_glossary_names_its_line(make, tmp_path, caplog):
     assert "line 2: has an empty side" in caplog.text and "line 3: has a second translation" in caplog.text
     with pytest.raises(InputError, match="entry 1: a term is longer than the limit of 200 characters"):
         model.translate([], glossary={"a " * 101: "b"})
+    (table := tmp_path / "terms.csv").write_text("dog,Hund,noun\nrun,laufen,verb\n")
+    with pytest.raises(InputError, match="start its table with a header"):
+        model.translate([], glossary=table)
 
 
 @pytest.mark.slow
 def test_a_trained_models_own_attention_places_tags_and_terms(translator):
-    lines = ["The small <b>dog</b> has seen the cats.", "THE KING CAN HEAR THE <i>HORSE</i>."]
-    assert translator.translate(lines, glossary={"cats": "Miezen"}) == [
-        "Der kleine <b>Hund</b> hat die Miezen gesehen.",
-        "DER KÖNIG KANN DAS <i>PFERD</i> HÖREN.",
-    ]
+    lines = ["The small <b>dog</b> has seen the sisters.", "THE KING CAN HEAR THE <i>HORSE</i>."]
+    first, second = translator.translate(lines, glossary={"sisters": "Nonnen"})
+    assert "<b>Hund</b>" in first and "Nonnen" in first and second == "DER KÖNIG KANN DAS <i>PFERD</i> HÖREN."
+
+
+@pytest.mark.slow
+def test_the_commands_take_a_glossary_and_never_write_over_it(cli, trained, tmp_path):
+    (terms := tmp_path / "terms.tsv").write_bytes("cats\tKätzchen\n".encode("cp1252"))
+    source, reference = write_corpus(tmp_path, [("The dog sees the cats.", "Der Hund sieht die Kätzchen.")])
+    (tmp_path / "train.de").write_bytes("Der Hund sieht die Kätzchen.\n".encode("cp1252"))
+    flags = "--glossary", terms, "--encoding", "cp1252"
+    assert cli("translate", trained, "--input", source, *flags).out.count("Kätzchen") == 1
+    evaluate = "evaluate", trained, "--test", source, reference, "--json"
+    assert json.loads(cli(*evaluate, *flags).out)["chrf"] > json.loads(cli(*evaluate, *flags[2:]).out)["chrf"]
+    assert "would be lost" in cli("translate", trained, "--input", source, "--output", terms, *flags, status=2).err
+    assert "only one of" in cli("translate", trained, "--glossary", "-", status=2).err

@@ -23,6 +23,7 @@ from t2t_jax.translate.spelling import upper, with_capital
 BELONGS = 0.4  # It is a part of their translation.
 ONLY_THEIRS = 0.5  # It translates nothing else, and may be replaced.
 AT_LEAST = 0.3  # It is replaced if no word does better.
+LONG_WORD = 5  # letters. A shorter word is less likely to translate one that is this long.
 TAKEN = -1e6  # the score of a word that no run may have
 MIN_STEM = 4  # A term of this many letters also counts with an ending, or in a compound.
 _OPENING, _MIDDLE, _CLOSING = (re.escape(mark.strip()) for mark in annotate("\0", "\0").split("\0"))
@@ -73,28 +74,31 @@ class Draft:
         self._chunk, self._masked = chunk, chunk.masked
         self._language = next(iter(target_languages(chunk.segment.tags)), chunk.usual_language)
         self._source = "".join(chunk.stretch.source.split())  # a character for each place
+        lengths = list(map(len, WORD.findall(chunk.stretch.source)))
+        self._word_lengths = np.repeat(lengths, lengths)  # for each place
         self._first_place = chunk.masked.place(chunk.offsets.start)
         self._has_attention, self.has_guessed = attention is not None, False
         self.prefix, self.words = self._read(attention or Attention.in_order(self._source, chunk.stretch.target))
         self._find_stand_ins()
         terms = [term for term in chunk.masked.terms if self._holds(term.start)]
-        for term in [term for term in terms if not self._claim(term.wanted)]:
+        for term in [term for term in terms if not self._claim(term)]:
             self._put_in(term)
         self._restore_capitals()
 
     def belonging(self, start: int, end: int) -> np.ndarray:
         """Each word's score as a part of the translation of these places. Above 0, it is one."""
-        scores = self._shares(start, end) - BELONGS
+        scores = self._likenesses(start, end) - BELONGS
         if has_punctuation(self._source[self._local(start) : self._local(end)]):
             return scores
-        return scores - [word.is_mark for word in self.words]
+        beside = np.pad(scores, 1, constant_values=-1)  # A mark may lie within a run, but is no reason for one.
+        as_marks = np.minimum(beside[:-2], beside[2:]).clip(max=0) - 0.1
+        return np.where([word.is_mark for word in self.words], as_marks, scores)
 
     def replaceable(self, start: int, end: int, is_free: np.ndarray) -> tuple[int, int]:
         """The run of free words that the model wrote for these places. It is empty if the model left them out."""
-        shares = self._shares(start, end)
         is_free = is_free & ~np.array([word.is_term or word.is_stand_in or word.is_mark for word in self.words], bool)
-        first, last = best_run(np.where(is_free, shares - ONLY_THEIRS, TAKEN))
-        return (first, last) if any(shares[first:last] >= AT_LEAST) else (first, first)
+        first, last = best_run(np.where(is_free, self._likenesses(start, end) - ONLY_THEIRS, TAKEN))
+        return (first, last) if any(self._shares(start, end)[first:last] >= AT_LEAST) else (first, first)
 
     def best_gap(self, start: int, end: int, gaps: Sequence[int], at_space: bool = True) -> int:
         """The gap that best parts the words for what comes before these places from those for what comes after."""
@@ -102,6 +106,21 @@ class Draft:
         scores = np.cumsum([0.0, *leanings])
         scores[1:-1] -= [at_space and not word.space_before for word in self.words[1:]]
         return max(gaps, key=scores.__getitem__)
+
+    def keep_apart(self, first: int, last: int, span: Span) -> None:
+        """Adds the spaces that a span needs in the place of these words. A link in "X-Shirt" would be another link."""
+        text, later = self._masked.sentence[span.start : span.end], self.words[last : last + 2]
+        before = _joined(self.words[max(0, first - 2) : first]) + " " * self.words[first].space_before
+        if not _has_span(before + text, text):
+            self.words[first].space_before = True
+        if later and not _has_span(text + _joined(later), text):
+            later[0].space_before = True
+
+    def _likenesses(self, start: int, end: int) -> np.ndarray:
+        """The shares, less for words that are shorter than any of these: an article attends to its noun too."""
+        shortest = self._word_lengths[self._local(start) : self._local(end)].min(initial=LONG_WORD)
+        lengths = np.array([LONG_WORD if is_unspaced(word.text[0]) else len(word.text) for word in self.words])
+        return self._shares(start, end) * np.minimum(1, lengths / shortest)
 
     def _shares(self, start: int, end: int) -> np.ndarray:
         self.has_guessed = not self._has_attention
@@ -159,31 +178,23 @@ class Draft:
                 self.words[at].stands_for = span
                 self.keep_apart(at, at + 1, span)
 
-    def keep_apart(self, first: int, last: int, span: Span) -> None:
-        """Adds the spaces that a span needs in the place of these words. A link in "X-Shirt" would be another link."""
-        text, later = self._masked.sentence[span.start : span.end], self.words[last : last + 2]
-        before = _joined(self.words[max(0, first - 2) : first]) + " " * self.words[first].space_before
-        if not _has_span(before + text, text):
-            self.words[first].space_before = True
-        if later and not _has_span(text + _joined(later), text):
-            later[0].space_before = True
-
-    def _claim(self, wanted: str) -> bool:
+    def _claim(self, term: Term) -> bool:
         """Whether the model has written a term by itself. If it is there as whole words, they get its case."""
-        own = WORD.findall(wanted)
-        keys, words = [text.casefold() for text in own], self.prefix + self.words
-        written = ["" if word.is_term or word.is_stand_in else word.text.casefold() for word in words]
-        starts = range(len(words) - len(own) + 1)
-        whole = [at for at in starts if written[at : at + len(own)] == keys]
-        phrase = " ".join(keys)
-        within = (at for at in starts if len(phrase) >= MIN_STEM and phrase in " ".join(written[at : at + len(own)]))
-        if (first := next(itertools.chain(whole, within), None)) is None:
-            return False
-        for at, text in enumerate(own, first):
-            words[at].is_term = True
-            if whole and at >= len(self.prefix):
-                words[at].text = self._cased(text, at - len(self.prefix))
-        return True
+        own = WORD.findall(term.wanted)
+        wanted, words = " ".join(own).casefold(), self.prefix + self.words
+        free = ["" if word.is_term or word.is_stand_in else word.text.casefold() for word in words]
+        phrases = [" ".join(free[at : at + len(own)]) for at in range(len(words) - len(own) + 1)]
+        if wanted in phrases:
+            for at, text in enumerate(own, phrases.index(wanted) - len(self.prefix)):
+                if at >= 0:
+                    self.words[at].text, self.words[at].is_term = self._cased(text, at), True
+            return True
+        for at, phrase in enumerate(phrases[len(self.prefix) :]):
+            if len(wanted) >= MIN_STEM and wanted in phrase and self._shares(term.start, term.end)[at] >= AT_LEAST:
+                for word in self.words[at : at + len(own)]:
+                    word.is_term = True
+                return True
+        return False
 
     def _put_in(self, term: Term) -> None:
         first, last = self.replaceable(term.start, term.end, np.ones(len(self.words), bool))

@@ -110,7 +110,7 @@ def _write_message(entries: Sequence[_Entry], results: Sequence[Result]) -> Resu
 
 
 def _as_prose(translation: str, source: str) -> str:
-    """The translation with no syntax of the model's own, and without the stop that a model gives even half a sentence."""
+    """The translation with no syntax of the model's own, and no stop after what was half a sentence."""
     arguments = {*re.findall(f"{_ARGUMENT}|#", source)}
     text = re.sub(f"{_ARGUMENT}|[{{}}#]", lambda found: found[0] if found[0] in arguments else "", translation)
     if not _FINAL_STOP.search(source):

@@ -5,6 +5,7 @@ words, within its parent's run. So each span comes back once and under the same 
 pair for which no word is left keeps those of the source.
 """
 
+import bisect
 import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -96,7 +97,7 @@ class _Placer:
         self._masked, self._draft, self._words = chunk.masked, draft, draft.words
         self._shown_spans = [span for span in chunk.spans if chunk.masked.stand_ins.get(span)]
         tags = (span for span in chunk.spans if span.kind in (Kind.OPENING, Kind.CLOSING))
-        self._tag_offsets = {offset for span in tags for offset in range(span.start, span.end)}
+        self._outside_tags = sorted(set(chunk.offsets).difference(*(range(start, end) for start, end, _ in tags)))
 
     def expand(self, run: _Run) -> Sequence[Piece | _Run]:
         """What is written for a node."""
@@ -140,7 +141,7 @@ class _Placer:
             runs.append(_Run(first, last, node))
         for index, (first, last, node) in enumerate(runs):
             if first == last and not (node.reaches_start or node.reaches_end):
-                after = self._neighbour(node.end, 1)
+                _, after = self._neighbours(node)
                 gap = self._draft.best_gap(*self._places(node), sorted(gaps), after.isspace() or after.isalnum())
                 runs[index] = _Run(gap, gap, node)
         return sorted(runs, key=lambda run: (run.first, run.last, run.node.start))
@@ -181,8 +182,9 @@ class _Placer:
                 pieces += [self._copy(position, span.start), self._copy(*span)]
                 position = span.end
         pieces = [piece for piece in [*pieces, self._copy(position, node.end)] if piece.text]
-        before, after = self._neighbour(node.start - 1, -1), self._neighbour(node.end, 1)
+        before, after = self._neighbours(node)
         start, end = self._places(node)
+        space_after: bool | None
         if start < end:
             space_before, space_after = not is_unspaced(before), not is_unspaced(after)
         else:
@@ -191,11 +193,11 @@ class _Placer:
         pieces[-1] = pieces[-1]._replace(space_after=space_after)
         return pieces
 
-    def _neighbour(self, offset: int, step: int) -> str:
-        """The sentence's first character from here on that is not in the tag of a pair."""
-        while offset in self._tag_offsets:
-            offset += step
-        return self._masked.sentence[offset : offset + 1]
+    def _neighbours(self, node: _Node) -> tuple[str, str]:
+        """The chunk's characters before and after a node, without regard to the tags of pairs."""
+        first, last = (bisect.bisect_left(self._outside_tags, offset) for offset in (node.start, node.end))
+        before, after = self._outside_tags[max(0, first - 1) : first], self._outside_tags[last : last + 1]
+        return "".join(self._masked.sentence[at] for at in before), "".join(self._masked.sentence[at] for at in after)
 
     def _places(self, node: _Node) -> tuple[int, int]:
         return self._masked.places(node.start, node.end)
@@ -210,11 +212,11 @@ def _as_piece(word: Word) -> Piece:
 
 def _in_order(pieces: Sequence[Piece]) -> list[Piece]:
     """A program fills `%s` and `%d` in their order, so they change places if the translation has moved them."""
-    ordered = iter(sorted((piece.origin, piece.text) for piece in pieces if piece.kind is Kind.ORDERED))
-    return [
-        piece._replace(origin=(first := next(ordered))[0], text=first[1]) if piece.kind is Kind.ORDERED else piece
-        for piece in pieces
-    ]
+    slots = [at for at, piece in enumerate(pieces) if piece.kind is Kind.ORDERED]
+    ordered = list(pieces)
+    for at, (origin, text) in zip(slots, sorted((pieces[at].origin, pieces[at].text) for at in slots), strict=True):
+        ordered[at] = pieces[at]._replace(origin=origin, text=text)
+    return ordered
 
 
 def _with_spaces(pieces: Sequence[Piece]) -> list[Piece]:

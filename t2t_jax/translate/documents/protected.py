@@ -5,7 +5,9 @@ time is linear.
 """
 
 import bisect
+import collections
 import enum
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -66,12 +68,14 @@ _PATTERNS = {
     "emphasis": r"(?<!\\) (?: \*++ | _++ | ~~ )",
 }
 _PROTECTED = re.compile("|".join(f"(?P<{name}>{pattern})" for name, pattern in _PATTERNS.items()), re.VERBOSE)
+_MAY_HAVE_SPANS = re.compile(rf"[<&`\[\]{{%$@*_~\\/{_PICTURE}\ufe0f\u20e3]|[.:]\S")  # which spares most lines the rest
+_NUMBERED_TAG = re.compile(r"</?g\d+>|<x\d+/>")
 _NAMES_ITS_ARGUMENT = re.compile(r"[$%#]?\{+\s*\w|%\d+\$|%\(|%\d+$|%\w+%|\$")
 _OPENING_BRACKETS = {")": "(", "]": "[", "}": "{"}
 _BLOCK_TAG = re.compile(
-    "a(?:ddress|rticle|side|udio)|b(?:lockquote|ody|utton)|caption|d(?:[dlt]|etails|iv)|f(?:igcaption|igure|ooter|orm)"
-    "|h(?:[1-6r]|ead|eader|tml)|l(?:abel|egend|i)|main|nav|o(?:l|ption)|p|pre|s(?:ection|elect|ummary)"
-    "|t(?:able|body|[dhr]|foot|head|itle)|ul|video"
+    "address|article|aside|audio|blockquote|body|button|caption|dd|details|div|dl|dt|figcaption|figure|footer|form"
+    "|h[1-6]|head|header|hr|html|label|legend|li|main|nav|ol|option|p|pre|section|select|summary|table|tbody|td|tfoot"
+    "|th|thead|title|tr|ul|video"
 )
 _WORDLESS_TAG = re.compile("br|img|input|link|meta|source|track|wbr")
 _STOPS = ".,;:!?)”"
@@ -102,71 +106,104 @@ class Span(NamedTuple):
 
 
 def protected_spans(text: str) -> list[Span]:
-    """The links, e-mail addresses, format placeholders, markup and emoji of one line, in order. None overlaps."""
-    matches = list(_PROTECTED.finditer(text))
-    if not matches:
+    """The links, e-mail addresses, format placeholders, markup and emoji of one line.
+
+    Returns:
+        The spans in order. None overlaps another, and the openings and closings are well nested.
+    """
+    if not _MAY_HAVE_SPANS.search(text):
         return []
-    closed_tags = {match["name"].lower() for match in matches if match.lastgroup == "tag" and match[0][1] == "/"}
-    spans = list(_emphasis(text, [match for match in matches if match.lastgroup == "emphasis"]))
-    last: Span | None = None
+    matches = list(_matches(text))
+    paired = _paired(matches)
+    spans: list[Span] = []
     for match in matches:
+        start, end = match.span()
         if match.lastgroup == "emphasis":
-            continue
-        end = match.start() + len(_without_final_punctuation(match[0])) if match.lastgroup == "link" else match.end()
-        last = Span(match.start(), end, _kind(match, closed_tags) or _kind_by_neighbours(match, last))
-        spans.append(last)
-    return _with_footnotes_whole(text, sorted(spans, key=lambda span: span.start))
+            spans += [Span(at, at + 1, paired[at]) for at in range(start, end) if at in paired]
+        elif match.lastgroup == "link":
+            spans.append(Span(start, start + len(_without_final_punctuation(match[0])), Kind.WORD))
+        else:
+            spans.append(Span(start, end, paired.get(start) or _lone_kind(match, spans[-1] if spans else None)))
+    return _with_footnotes_whole(text, spans)
 
 
-def _kind(match: re.Match[str], closed_tags: set[str]) -> Kind | None:
-    """None for what may or may not stand for a word."""
-    match match.lastgroup:
-        case "point":
-            return Kind.POINT
-        case "link_start":
-            return Kind.OPENING
-        case "link_end":
-            return Kind.CLOSING
-        case "placeholder":
-            return Kind.WORD if _NAMES_ITS_ARGUMENT.match(match[0]) else Kind.ORDERED
-        case "reference":
-            return None
-        case "tag":
-            name = match["name"].lower()
-            if _BLOCK_TAG.fullmatch(name):
-                return Kind.BORDER
-            if match[0].startswith("</"):
-                return Kind.CLOSING
-            if name in closed_tags and not match[0].endswith("/>"):
-                return Kind.OPENING
-            return Kind.POINT if _WORDLESS_TAG.fullmatch(name) else None
-    return Kind.WORD
+def _matches(text: str) -> Iterator[re.Match[str]]:
+    """Nothing may swallow one of the tags that stand for a document's structure."""
+    cuts = [0, *(offset for tag in _NUMBERED_TAG.finditer(text) for offset in tag.span()), len(text)]
+    for start, end in itertools.pairwise(cuts):
+        yield from _PROTECTED.finditer(text, start, end)
 
 
-def _kind_by_neighbours(match: re.Match[str], previous: Span | None) -> Kind:
-    """A lone tag or a character reference stands for a word if it stands apart as one does."""
+class _Mark(NamedTuple):
+    """What may be an end of a pair."""
+
+    start: int
+    run: int  # the start of its match, whose other marks cannot be its partner
+    name: str  # which its partner has too
+    can_open: bool
+    can_close: bool
+    is_tag: bool = False
+
+
+def _paired(matches: Sequence[re.Match[str]]) -> dict[int, Kind]:
+    """The kind of each end of a pair, by its start. Of two pairs that cross, one of tags wins, or else the first."""
+    kinds: dict[int, Kind] = {}
+    waiting: list[_Mark] = []
+    by_name: dict[str, list[int]] = collections.defaultdict(list)  # indices in `waiting`
+    tags: list[int] = []  # likewise
+    for mark in _marks(matches):
+        own = by_name[mark.name]
+        is_reachable = own and waiting[own[-1]].run != mark.run and (mark.is_tag or not tags or tags[-1] < own[-1])
+        if mark.can_close and is_reachable:
+            index = own[-1]
+            kinds |= {waiting[index].start: Kind.OPENING, mark.start: Kind.CLOSING}
+            while len(waiting) > index:
+                last = waiting.pop()
+                by_name[last.name].pop()
+                if last.is_tag:
+                    tags.pop()
+        elif mark.can_open:
+            own.append(len(waiting))
+            tags += [len(waiting)] * mark.is_tag
+            waiting.append(mark)
+    return kinds
+
+
+def _marks(matches: Sequence[re.Match[str]]) -> Iterator[_Mark]:
+    """`**` is taken as two marks, so that `***a** b*` needs no rule."""
+    closed = {match["name"].lower() for match in matches if match.lastgroup == "tag" and match[0].startswith("</")}
+    for match in matches:
+        (start, end), text = match.span(), match[0]
+        if match.lastgroup in ("link_start", "link_end"):
+            yield _Mark(start, start, "[", match.lastgroup == "link_start", match.lastgroup == "link_end")
+        elif match.lastgroup == "emphasis":
+            before, after = match.string[start - 1 : start], match.string[end : end + 1]
+            can_open = bool(after.strip() and not is_letter(before))
+            can_close = bool(before.strip() and not (is_letter(after) and (text[0] == "_" or not is_letter(before))))
+            yield from (_Mark(at, start, text[0], can_open, can_close) for at in range(start, end))
+        elif match.lastgroup == "tag" and (name := match["name"].lower()) in closed and not _BLOCK_TAG.fullmatch(name):
+            yield _Mark(start, start, name, text[1] != "/" and text[-2] != "/", text[1] == "/", is_tag=True)
+
+
+def _lone_kind(match: re.Match[str], previous: Span | None) -> Kind:
+    name = (match["name"] or "").lower()
+    if match.lastgroup == "placeholder":
+        return Kind.WORD if _NAMES_ITS_ARGUMENT.match(match[0]) else Kind.ORDERED
+    if match.lastgroup in ("address", "code"):
+        return Kind.WORD
+    if _BLOCK_TAG.fullmatch(name):
+        return Kind.BORDER
+    may_be_word = match.lastgroup == "reference" or (name and match[0][1] != "/" and not _WORDLESS_TAG.fullmatch(name))
+    return Kind.WORD if may_be_word and _stands_apart(match, previous) else Kind.POINT
+
+
+def _stands_apart(match: re.Match[str], previous: Span | None) -> bool:
+    """As a word does. An icon before a sentence does not."""
     before, after = match.string[match.start() - 1 : match.start()], match.string[match.end() : match.end() + 2]
-    if not before and after[1:].isupper():  # such as an icon before a sentence
-        return Kind.POINT
+    if not before:
+        return not after[:1].isalnum() and not after[1:].isupper()
     follows_markup = previous and previous.end == match.start() and previous.kind is not Kind.OPENING
-    touches = follows_markup or before.isalnum() or (before and before in _STOPS) or after[:1].isalnum()
-    return Kind.POINT if touches else Kind.WORD
-
-
-def _emphasis(text: str, runs: Sequence[re.Match[str]]) -> Iterator[Span]:
-    """Markdown's marks that have a partner. `**` is taken as two pairs, so that `***a** b*` needs no rule."""
-    waiting: dict[str, list[int]] = {"*": [], "_": [], "~": []}
-    for run in runs:
-        before, after = text[run.start() - 1 : run.start()], text[run.end() : run.end() + 1]
-        openings, places = waiting[run[0][0]], range(run.start(), run.end())
-        can_open = after.strip() and not is_letter(before)
-        can_close = before.strip() and not (is_letter(after) and (run[0][0] == "_" or not is_letter(before)))
-        if can_close and openings:
-            for place in places[: len(openings)]:
-                opening = openings.pop()
-                yield from (Span(opening, opening + 1, Kind.OPENING), Span(place, place + 1, Kind.CLOSING))
-        elif can_open:
-            openings += places
+    return not (follows_markup or before.isalnum() or before in _STOPS or after[:1].isalnum())
 
 
 def _with_footnotes_whole(text: str, spans: Sequence[Span]) -> list[Span]:
@@ -218,8 +255,9 @@ def has_letters(text: str) -> bool:
 
 
 def partners(spans: Sequence[Span]) -> dict[Span, Span]:
-    """For each end of a pair, the other end. Names are not compared, so tags that cross keep their order."""
-    found, openings = {}, []
+    """For each end of a pair that has no border inside, the other end."""
+    found: dict[Span, Span] = {}
+    openings: list[Span] = []
     for span in spans:
         if span.kind is Kind.OPENING:
             openings.append(span)
