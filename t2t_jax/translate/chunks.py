@@ -62,17 +62,12 @@ def translate_segments(
 
 def _cut(segments: Sequence[Segment], plan: SearchPlan, vocabulary: Vocabulary) -> list[Chunk]:
     """One chunk for a segment that fits the model, several for a longer one, and none for a blank one."""
-
-    def fits(tag_count: int, text: str) -> bool:
-        [ids] = vocabulary.encode([text])
-        return len(ids) + max(1, tag_count) <= plan.max_length
-
     chunks = []
     encoded_segments = vocabulary.encode([segment.tagged() for segment in segments])
     for index, (segment, ids) in enumerate(zip(segments, encoded_segments, strict=True)):
         text, tag_count = clean(segment.text), len(segment.tags)
         if len(ids) > plan.max_length:
-            parts = split_line(text, functools.partial(fits, tag_count), plan.source_language)
+            parts = split_line(text, functools.partial(fits, vocabulary, plan, tag_count), plan.source_language)
             encoded = vocabulary.encode([segment._replace(text=part).tagged() for part in parts])
             chunks += [
                 Chunk(index, part, part_ids, segment.tags) for part, part_ids in zip(parts, encoded, strict=True)
@@ -80,6 +75,12 @@ def _cut(segments: Sequence[Segment], plan: SearchPlan, vocabulary: Vocabulary) 
         elif text or tag_count:
             chunks.append(Chunk(index, text, ids, segment.tags))
     return chunks
+
+
+def fits(vocabulary: Vocabulary, plan: SearchPlan, tag_count: int, text: str) -> bool:
+    """Whether the model can take this text whole, after so many tags."""
+    [ids] = vocabulary.encode([text])
+    return len(ids) + max(1, tag_count) <= plan.max_length
 
 
 def _as_requests(

@@ -12,7 +12,6 @@ from t2t_jax import convert
 from t2t_jax.base import files
 from t2t_jax.base.errors import InputError
 from t2t_jax.config import Config
-from t2t_jax.data.terms import annotate
 from t2t_jax.data.vocab import Vocabulary
 from t2t_jax.devices import parallel
 from t2t_jax.model.custom import ModelMaker, build_model, check_parts, describe_variant
@@ -23,7 +22,7 @@ from t2t_jax.tasks import task_for
 from t2t_jax.tasks.parsing.task import ParsingTask
 from t2t_jax.tasks.parsing.trees import Tree
 from t2t_jax.translate.batching import run_on_pairs
-from t2t_jax.translate.chunks import attend, translate_segments
+from t2t_jax.translate.chunks import attend, fits, translate_segments
 from t2t_jax.translate.documents.inline import Model
 from t2t_jax.translate.documents.lines import translate_lines, translate_whole_lines
 from t2t_jax.translate.documents.masking import Masker
@@ -31,6 +30,7 @@ from t2t_jax.translate.documents.messages import translate_messages
 from t2t_jax.translate.plan import SearchOptions, SearchPlan
 from t2t_jax.translate.programs import Network, compiled_score
 from t2t_jax.translate.segments import (
+    MAX_TAGS,
     DetailedTranslation,
     Result,
     Segment,
@@ -184,7 +184,11 @@ def search_lines(translator: Translator, plan: SearchPlan, sentences: Iterable[s
     model = Model(
         translate=functools.partial(translate_segments, network, vocabulary, plan),
         attend=functools.partial(attend, network, vocabulary),
-        masker=Masker(plan.speller, plan.glossary, annotate if plan.reads_terms else None),
+        masker=Masker(
+            plan.speller,
+            plan.glossary,
+            functools.partial(fits, vocabulary, plan, MAX_TAGS) if plan.reads_terms else None,
+        ),
         target_language=plan.target_language,
     )
     if plan.split == "sentences":

@@ -5,6 +5,7 @@ import json
 import random
 import re
 
+import numpy as np
 import pytest
 from lxml import etree
 
@@ -12,6 +13,7 @@ import t2t_jax
 from t2t_jax import InputError
 from t2t_jax.translate import batching
 from t2t_jax.translate.glossary import Glossary
+from t2t_jax.translate.programs import Details
 from t2t_jax.translate.spelling import Speller
 from tests.support import write_corpus
 
@@ -267,6 +269,15 @@ def test_a_wanted_term_takes_the_place_of_the_models_own(make, line, expected):
     assert model.translate([line], glossary=terms) == [expected]
 
 
+def test_a_term_replaces_only_its_own_part_of_a_compound(make, monkeypatch):
+    model, _ = make(function=lambda text: "Hundbike")  # Its first piece is "Hund".
+    attention = np.eye(len(model.vocabulary.encode(["Hundbike"])[0]), 3)
+    attention[1:, 1] = 1
+    monkeypatch.setattr(batching, "run_on_pairs", lambda *_: [Details(None, attention)])
+    assert model.translate(["street bike"], glossary={"street": "Weg"}) == ["Weg-Bike"]
+    assert model.translate(["street bike"], glossary={"bike": "Velo"}) == ["Hund-Velo"]
+
+
 def test_a_term_that_the_model_leaves_out_is_put_in(make):
     model, _ = make(function=lambda text: "Ein Mann sieht und es.")
     assert model.translate(["A man sees dogs and it."], glossary={"dogs": "Wau"}) == ["Ein Mann sieht Wau und es."]
@@ -276,7 +287,8 @@ def test_a_term_that_the_model_leaves_out_is_put_in(make):
 def test_a_model_that_was_trained_on_terms_is_shown_them(make, written):
     model, seen = make(function=lambda text: written, settings={"train.augment": ["terms"]})
     assert model.translate(["A BIKE."], glossary={"bike": "Velo"}) == ["EIN VELO."]
-    assert seen == ["A [= bike = Velo =]."]
+    model.translate(["A bike" + " and a bike" * 4 + "."], glossary={"bike": "Velo"})  # Their marks would not fit.
+    assert seen == ["A [= bike = Velo =].", "A bike" + " and a bike" * 4 + "."]
 
 
 @pytest.mark.parametrize(

@@ -52,9 +52,14 @@ class Word:
     origin: int  # the offset in the sentence of the word that it is linked to
     space_before: bool
     attention: np.ndarray  # for each place of the source, the share that goes to what lies before it
+    place: int = 0  # in the translation
     is_term: bool = False
     is_stand_in: bool = False  # It is written as the span that it stands for, or not at all.
     stands_for: Span | None = None
+
+    def share(self, start: int, end: int) -> float:
+        """Of its attention, for these places of the chunk."""
+        return self.attention[end] - self.attention[start]
 
     @property
     def is_mark(self) -> bool:
@@ -78,7 +83,8 @@ class Draft:
         self._word_lengths = np.repeat(lengths, lengths)  # for each place
         self._first_place = chunk.masked.place(chunk.offsets.start)
         self._has_attention, self.has_guessed = attention is not None, False
-        self.prefix, self.words = self._read(attention or Attention.in_order(self._source, chunk.stretch.target))
+        self._attention = attention or Attention.in_order(self._source, chunk.stretch.target)
+        self.prefix, self.words = self._read()
         self._find_stand_ins()
         terms = [term for term in chunk.masked.terms if self._holds(term.start)]
         for term in [term for term in terms if not self._claim(term)]:
@@ -125,7 +131,7 @@ class Draft:
     def _shares(self, start: int, end: int) -> np.ndarray:
         self.has_guessed = not self._has_attention
         start, end = self._local(start), self._local(end)
-        return np.array([word.attention[end] - word.attention[start] for word in self.words])
+        return np.array([word.share(start, end) for word in self.words])
 
     def _local(self, place: int) -> int:
         return min(max(0, place - self._first_place), len(self._source))
@@ -133,22 +139,22 @@ class Draft:
     def _holds(self, place: int) -> bool:
         return self._masked.origin(place) in self._chunk.offsets
 
-    def _read(self, attention: Attention) -> tuple[list[Word], list[Word]]:
+    def _read(self) -> tuple[list[Word], list[Word]]:
         source, target, links = self._chunk.stretch
         forced = len(clean(self._chunk.segment.prefix or "")) if self._chunk.offsets.start == 0 else 0
         matches = list(WORD.finditer(target[:forced] + self._without_stand_ins(target[forced:])))
         ends = np.cumsum([0, *(len(match[0]) for match in matches)])
-        rows = attention.before(np.stack([ends[:-1], ends[1:]], axis=1), len(self._source))
+        rows = self._attention.before(np.stack([ends[:-1], ends[1:]], axis=1), len(self._source))
         if matches and has_punctuation(matches[-1][0][-1]) and has_punctuation(self._source[-1]):
             rows[-1] = np.arange(len(self._source) + 1) == len(self._source)  # The two final stops go together.
         source_places = list(itertools.accumulate(map(len, source.split()), initial=self._first_place))
         linked_places = {target_word: source_places[source_word] for source_word, target_word in links}
         words, spaces = [], 0
-        for match, row in zip(matches, rows, strict=True):
+        for match, row, place in zip(matches, rows, ends, strict=False):
             text, space_before = target[match.start() : match.end()], target.endswith(" ", 0, match.start())
             spaces += space_before
             origin = self._masked.origin(linked_places.get(spaces, self._first_place))
-            words.append(Word(text, origin, space_before, row, is_stand_in=text != match[0]))
+            words.append(Word(text, origin, space_before, row, place, is_stand_in=text != match[0]))
         count = sum(match.start() < forced for match in matches)
         return words[:count], words[count:]
 
@@ -196,7 +202,41 @@ class Draft:
                 return True
         return False
 
+    def _split_compound(self, term: Term) -> None:
+        """Hyphenates a word that translates both a term and its neighbour, so that only its own part is replaced."""
+        at = int(np.argmax(self._shares(term.start, term.end)))
+        word, others = self.words[at], self.words[:at] + self.words[at + 1 :]
+        if word.is_term or not word.text.isalpha():
+            return
+        start, end = self._local(term.start), self._local(term.end)
+        before = max(0, start - self._word_lengths[:start][-1:].sum()), start
+        after = end, min(len(self._source), end + self._word_lengths[end:][:1].sum())
+        neighbours = [
+            (low, high)
+            for low, high in (before, after)
+            if high - low >= MIN_STEM and all(other.share(low, high) < BELONGS for other in others)
+        ]
+        best, parts = BELONGS, []
+        for cut in np.round(self._attention.target_tokens[:, 0]).astype(int) - word.place:
+            if MIN_STEM <= cut <= len(word.text) - MIN_STEM:
+                head, tail = self._part(word, 0, cut), self._part(word, cut, len(word.text))
+                for neighbour in neighbours:
+                    its_part, terms_part = (head, tail) if neighbour == before else (tail, head)
+                    share = min(its_part.share(*neighbour), terms_part.share(start, end))
+                    if share > best and its_part.text.casefold() not in term.wanted.casefold():
+                        best, parts = share, [head, Word("-", word.origin, False, tail.attention), tail]
+        self.words[at : at + 1] = parts or [word]
+
+    def _part(self, word: Word, first: int, last: int) -> Word:
+        """Some of a word's letters, with its capital."""
+        [attention] = self._attention.before(word.place + np.array([[first, last]]), len(self._source))
+        text = word.text[first:last]
+        text = with_capital(text, self._language) if word.text[0].isupper() else text
+        return Word(text, word.origin, word.space_before and first == 0, attention, word.place + first)
+
     def _put_in(self, term: Term) -> None:
+        if self.words and self._has_attention:
+            self._split_compound(term)
         first, last = self.replaceable(term.start, term.end, np.ones(len(self.words), bool))
         if first == last:
             first = last = self.best_gap(term.start, term.end, range(len(self.words) + 1))

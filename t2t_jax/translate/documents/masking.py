@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from t2t_jax.base.clean import composed
+from t2t_jax.data.terms import annotate
 from t2t_jax.translate.alignment import count_places
 from t2t_jax.translate.documents.protected import Kind, Span, is_letter, without_spans
 from t2t_jax.translate.glossary import Glossary, Term
@@ -57,7 +58,8 @@ class Masker(NamedTuple):
 
     speller: Speller | None
     glossary: Glossary | None
-    annotate: Callable[[str, str], str] | None  # for a model that was trained to take a wanted term in its source
+    # For a model that was trained to take wanted terms in its source: whether it can take this text whole.
+    takes_annotated: Callable[[str], bool] | None
 
     def tidy(self, text: str) -> str:
         """The text in NFC, without invisible characters."""
@@ -74,9 +76,12 @@ class Masker(NamedTuple):
         cells = list(plain.text)  # what is shown for each character
         for start, end, word in respelling.words:
             cells[start:end] = _spread(word, end - start)
-        if self.annotate:
+        if terms and self.takes_annotated:
+            annotated = cells.copy()
             for start, end, wanted in terms:
-                cells[start:end] = _spread(self.annotate("".join(cells[start:end]), wanted), end - start)
+                annotated[start:end] = _spread(annotate("".join(cells[start:end]), wanted), end - start)
+            if self.takes_annotated("".join(annotated).replace(OBJECT, STAND_INS[0])):
+                cells = annotated
 
         taken = STAND_IN.findall(" ".join(["".join(cells), prefix, *(term.wanted for term in terms)]))
         words = [span for span in spans if span.kind.is_word]
