@@ -22,11 +22,15 @@ from t2t_jax.tasks import task_for
 from t2t_jax.tasks.parsing.task import ParsingTask
 from t2t_jax.tasks.parsing.trees import Tree
 from t2t_jax.translate.batching import run_on_pairs
-from t2t_jax.translate.chunks import translate_segments
-from t2t_jax.translate.documents.lines import translate_lines
+from t2t_jax.translate.chunks import attend, fits, translate_segments
+from t2t_jax.translate.documents.inline import Model
+from t2t_jax.translate.documents.lines import translate_lines, translate_whole_lines
+from t2t_jax.translate.documents.masking import Masker
+from t2t_jax.translate.documents.messages import translate_messages
 from t2t_jax.translate.plan import SearchOptions, SearchPlan
 from t2t_jax.translate.programs import Network, compiled_score
 from t2t_jax.translate.segments import (
+    MAX_TAGS,
     DetailedTranslation,
     Result,
     Segment,
@@ -120,8 +124,9 @@ class Translator:
                 with the others by chrF, which becomes its score. The model's beam is widened if it has fewer.
             sampling: A `Sampling`, to draw the hypotheses at random in place of beam search, whose options it refuses.
             split: With "long", the default, the model sees each line whole unless it is too long. With "sentences"
-                it sees one sentence at a time, and indents, bullets, links and placeholders are copied.
+                it sees one sentence at a time, and indents, bullets, links, placeholders, markup and emoji are kept.
             to: The target language of a multilingual model, for each line that starts with no tag such as >>de<<.
+            glossary: Terms and the translations that they must get: a mapping, or a corpus of one file or two.
             details: If true, adds each token's log-probability and a word alignment, at the cost of one more pass.
             prefixes: For each sentence, text that its translation must start with. A space at its end ends its last
                 word, which the model may otherwise lengthen.
@@ -181,11 +186,21 @@ def search_lines(
     segments = as_segments(lines, plan, translator.vocabulary)
     if line_numbers:
         segments = [each._replace(line_number=n) for each, n in zip(segments, line_numbers, strict=True)]
-    translate = functools.partial(translate_segments, translator._network(), translator.vocabulary, plan)
+    network, vocabulary = translator._network(), translator.vocabulary
+    model = Model(
+        translate=functools.partial(translate_segments, network, vocabulary, plan),
+        attend=functools.partial(attend, network, vocabulary),
+        masker=Masker(
+            plan.speller,
+            plan.glossary,
+            functools.partial(fits, vocabulary, plan, MAX_TAGS) if plan.reads_terms else None,
+        ),
+        target_language=plan.target_language,
+    )
     if plan.split == "sentences":
-        results = translate_lines(segments, translate, plan.source_language)
+        results = translate_messages(segments, functools.partial(translate_lines, model, plan.source_language))
     else:
-        results = translate(segments)
+        results = translate_whole_lines(model, segments)
     _warn_of_shortfalls(segments, results, plan)
     if plan.details:
         return list(map(_counting_tags_as_words, lines, segments, results))

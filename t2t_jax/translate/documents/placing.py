@@ -1,0 +1,242 @@
+"""Places a sentence's spans in its translation.
+
+The spans form a tree. From the root down, each pair of tags takes the run of words that attends most to its source
+words, within its parent's run. So each span comes back once and under the same parent, whatever the model wrote. A
+pair for which no word is left keeps those of the source.
+"""
+
+import bisect
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from t2t_jax.translate.documents.draft import TAKEN, Chunk, Draft, Word, best_run
+from t2t_jax.translate.documents.protected import Kind, Span, is_letter, spans_within
+from t2t_jax.translate.sentences import is_unspaced
+
+STAND_IN_WEIGHT = 10  # for a run that has one of its own, and against one that has another's
+
+
+class Piece(NamedTuple):
+    """Some text of the output."""
+
+    text: str
+    origin: int  # the offset in the sentence of what it comes from
+    is_copied: bool = False
+    kind: Kind | None = None
+    space_before: bool = False
+    space_after: bool | None = None  # None leaves it to the next piece
+
+
+@dataclasses.dataclass
+class _Node:
+    """A lone span, or a pair with what lies inside. A pair that goes on beyond the chunk lacks that end."""
+
+    start: int
+    end: int
+    lone: Span | None = None
+    opening: Span | None = None
+    closing: Span | None = None
+    children: list["_Node"] = dataclasses.field(default_factory=list)
+
+    @property
+    def reaches_start(self) -> bool:
+        return not (self.lone or self.opening)
+
+    @property
+    def reaches_end(self) -> bool:
+        return not (self.lone or self.closing)
+
+    def holds(self, span: Span | None) -> bool:
+        return span is not None and self.start <= span.start < self.end
+
+
+class _Run(NamedTuple):
+    """The words that a node takes. With none, it goes between two."""
+
+    first: int
+    last: int  # one beyond
+    node: _Node
+
+
+def place_spans(chunk: Chunk, draft: Draft) -> list[Piece]:
+    """The chunk's output, spaces included."""
+    placer = _Placer(chunk, draft)
+    pieces = list(map(_as_piece, draft.prefix))
+    waiting = placer.fill(_Run(0, len(draft.words), _tree(chunk)))[::-1]
+    while waiting:  # No recursion, since pairs may be nested to any depth.
+        item = waiting.pop()
+        if isinstance(item, Piece):
+            pieces.append(item)
+        else:
+            waiting += reversed(placer.expand(item))
+    return _with_spaces(_in_order(pieces))
+
+
+def _tree(chunk: Chunk) -> _Node:
+    start, end = chunk.offsets.start, chunk.offsets.stop
+    path = [_Node(start, end)]
+    for span in chunk.spans:
+        if span.kind is Kind.OPENING:
+            path.append(_Node(span.start, end, opening=span))
+            path[-2].children.append(path[-1])
+        elif span.kind is not Kind.CLOSING:
+            path[-1].children.append(_Node(span.start, span.end, lone=span))
+        elif len(path) > 1:
+            node = path.pop()
+            node.end, node.closing = span.end, span
+        else:  # All so far lies in a pair that began before the chunk.
+            path[0].children = [_Node(start, span.end, closing=span, children=path[0].children)]
+    return path[0]
+
+
+class _Placer:
+    def __init__(self, chunk: Chunk, draft: Draft) -> None:
+        self._masked, self._draft, self._words = chunk.masked, draft, draft.words
+        self._shown_spans = [span for span in chunk.spans if chunk.masked.stand_ins.get(span)]
+        tags = (span for span in chunk.spans if span.kind in (Kind.OPENING, Kind.CLOSING))
+        self._outside_tags = sorted(set(chunk.offsets).difference(*(range(start, end) for start, end, _ in tags)))
+
+    def expand(self, run: _Run) -> Sequence[Piece | _Run]:
+        """What is written for a node."""
+        node, words = run.node, self._words[run.first : run.last]
+        if node.lone and words:
+            return [self._copy(*node.lone)._replace(space_before=words[0].space_before)]
+        if not words:
+            return self._as_in_source(node)
+        inside = self.fill(run)
+        if self._has_text(node) and not any(isinstance(item, Piece) or self._has_text(item.node) for item in inside):
+            return self._as_in_source(node)
+        opening, closing = ([self._copy(*span)] if span else [] for span in (node.opening, node.closing))
+        return [*opening, *inside, *closing]
+
+    def _has_text(self, node: _Node) -> bool:
+        """Whether the model was shown more of it than stand-ins."""
+        start, end = self._places(node)
+        return end - start > len(spans_within(self._shown_spans, node.start, node.end))
+
+    def fill(self, run: _Run) -> list[Piece | _Run]:
+        """The run's words, with its node's children among them."""
+        items: list[Piece | _Run] = []
+        position = run.first
+        for child in self._share_out(run):
+            items += [*self._plain_words(position, child.first), child]
+            position = child.last
+        return [*items, *self._plain_words(position, run.last)]
+
+    def _plain_words(self, first: int, last: int) -> list[Piece]:
+        return [_as_piece(word) for word in self._words[first:last] if not word.is_stand_in]
+
+    def _share_out(self, parent: _Run) -> list[_Run]:
+        """A run for each child, in the translation's order. None overlaps another."""
+        is_free = np.zeros(len(self._words), bool)
+        is_free[parent.first : parent.last] = True
+        gaps, runs = set(range(parent.first, parent.last + 1)), []
+        for node in sorted(parent.node.children, key=self._urgency):
+            first, last = self._for_lone(node.lone, is_free) if node.lone else self._for_pair(node, parent, is_free)
+            is_free[first:last] = False
+            gaps -= set(range(0 if node.reaches_start else first + 1, parent.last + 1 if node.reaches_end else last))
+            runs.append(_Run(first, last, node))
+        for index, (first, last, node) in enumerate(runs):
+            if first == last and not (node.reaches_start or node.reaches_end):
+                _, after = self._neighbours(node)
+                gap = self._draft.best_gap(*self._places(node), sorted(gaps), after.isspace() or after.isalnum())
+                runs[index] = _Run(gap, gap, node)
+        return sorted(runs, key=lambda run: (run.first, run.last, run.node.start))
+
+    def _urgency(self, node: _Node) -> tuple[bool, bool, int]:
+        """First come the pairs that must reach an edge, and then the shortest, which have least choice."""
+        start, end = self._places(node)
+        return not (node.reaches_start or node.reaches_end), node.lone is not None, end - start
+
+    def _for_lone(self, span: Span, is_free: np.ndarray) -> tuple[int, int]:
+        """Its stand-in, or if the model has not copied that, what it wrote for it."""
+        for at, word in enumerate(self._words):
+            if word.stands_for == span:
+                return at, at + int(is_free[at])
+        if not span.kind.is_word:
+            return 0, 0
+        first, last = self._draft.replaceable(*self._masked.places(span.start, span.end), is_free)
+        if first < last:
+            self._draft.keep_apart(first, last, span)
+        return first, last
+
+    def _for_pair(self, node: _Node, parent: _Run, is_free: np.ndarray) -> tuple[int, int]:
+        start, end = self._places(node)
+        if start == end:
+            return (parent.last, parent.last) if node.reaches_end else (parent.first, parent.first)
+        if (start, end) == self._places(parent.node):
+            return parent.first, parent.last
+        weights = [word.is_stand_in * (1 if node.holds(word.stands_for) else -1) for word in self._words]
+        scores = np.where(is_free, self._draft.belonging(start, end) + STAND_IN_WEIGHT * np.array(weights), TAKEN)
+        first, last = best_run(scores[parent.first : parent.last], node.reaches_start, node.reaches_end)
+        return parent.first + first, parent.first + last
+
+    def _as_in_source(self, node: _Node) -> list[Piece]:
+        """A node that has no words of the translation. If it had none in the source either, it keeps its spaces."""
+        pieces, position = [], node.start
+        for span in spans_within(self._masked.spans, node.start, node.end):
+            if span.kind is Kind.ORDERED:
+                pieces += [self._copy(position, span.start), self._copy(*span)]
+                position = span.end
+        pieces = [piece for piece in [*pieces, self._copy(position, node.end)] if piece.text]
+        before, after = self._neighbours(node)
+        start, end = self._places(node)
+        space_after: bool | None
+        if start < end:
+            space_before, space_after = not is_unspaced(before), not is_unspaced(after)
+        else:
+            space_before, space_after = not before.strip(), False if is_letter(after) else after.isspace() or None
+        pieces[0] = pieces[0]._replace(space_before=space_before)
+        pieces[-1] = pieces[-1]._replace(space_after=space_after)
+        return pieces
+
+    def _neighbours(self, node: _Node) -> tuple[str, str]:
+        """The chunk's characters before and after a node, without regard to the tags of pairs."""
+        first, last = (bisect.bisect_left(self._outside_tags, offset) for offset in (node.start, node.end))
+        before, after = self._outside_tags[max(0, first - 1) : first], self._outside_tags[last : last + 1]
+        return "".join(self._masked.sentence[at] for at in before), "".join(self._masked.sentence[at] for at in after)
+
+    def _places(self, node: _Node) -> tuple[int, int]:
+        return self._masked.places(node.start, node.end)
+
+    def _copy(self, start: int, end: int, kind: Kind | None = None) -> Piece:
+        return Piece(self._masked.sentence[start:end], start, is_copied=True, kind=kind)
+
+
+def _as_piece(word: Word) -> Piece:
+    return Piece(word.text, word.origin, space_before=word.space_before)
+
+
+def _in_order(pieces: Sequence[Piece]) -> list[Piece]:
+    """A program fills `%s` and `%d` in their order, so they change places if the translation has moved them."""
+    slots = [at for at, piece in enumerate(pieces) if piece.kind is Kind.ORDERED]
+    ordered = list(pieces)
+    for at, (origin, text) in zip(slots, sorted((pieces[at].origin, pieces[at].text) for at in slots), strict=True):
+        ordered[at] = pieces[at]._replace(origin=origin, text=text)
+    return ordered
+
+
+def _with_spaces(pieces: Sequence[Piece]) -> list[Piece]:
+    """The spaces stay outside pairs, as Markdown needs."""
+    written: list[Piece] = []
+    openings: list[Piece] = []
+    wanted: bool | None = None  # by the last piece
+    for piece in pieces:
+        if piece.kind is Kind.OPENING:
+            openings.append(piece)
+            continue
+        if piece.kind is not Kind.CLOSING:
+            has_space = piece.space_before if wanted is None else wanted and (piece.space_before or _is_word(piece))
+            if has_space and written:
+                written.append(Piece(" ", piece.origin))
+            wanted = piece.space_after
+        written += [*openings, piece]
+        openings = []
+    return written + openings
+
+
+def _is_word(piece: Piece) -> bool:
+    return piece.is_copied or piece.text[0].isalnum()
