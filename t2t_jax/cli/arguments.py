@@ -143,6 +143,10 @@ def add_split(parser: Parser, default: str) -> None:
     parser.add_argument("--split", choices=("sentences", "long"), help=text)
 
 
+def add_glossary(parser: Parser) -> None:
+    add_corpus(parser, "--glossary", "terms and the translations that they must get")
+
+
 def add_ensemble(parser: Parser) -> None:
     text = "further models with MODEL's vocabulary, whose probabilities are averaged with its own"
     parser.add_argument("--ensemble", nargs="+", action="extend", metavar="MODEL", help=text)

@@ -147,7 +147,10 @@ def _translate_lines(args: Namespace) -> None:
     from t2t_jax.translate.plan import SearchPlan
     from t2t_jax.translate.translator import search_lines
 
+    if [args.input, args.prefixes, *(args.glossary or ())].count("-") > 1:
+        raise t2t_jax.InputError("standard input can stand for only one of --input, --prefixes and --glossary")
     translator = _load(args)
+    translator.config = translator.config.replace({"data.encoding": args.encoding})  # for the glossary
     plan = SearchPlan.resolve(_search_options(args), translator.config, translator.vocabulary, is_document=True)
 
     def convert(lines: list[str], first: int, prefixes: list[str] | None) -> list[str]:

@@ -12,6 +12,7 @@ from t2t_jax.cli.arguments import (
     add_device,
     add_encoding,
     add_ensemble,
+    add_glossary,
     add_hosts,
     add_init_from,
     add_json,
@@ -82,6 +83,7 @@ def make_parser() -> Parser:
         "--format", choices=SUFFIXES, help="of the input (default: by the suffix of --input, and text for a pipe)"
     )
     add_split(parser, default="sentences, but long with --nbest")
+    add_glossary(parser)
     parser.add_argument("--nbest", type=int, default=1, metavar="N", help="N hypotheses a line, as JSON Lines")
     parser.add_argument("--jsonl", action="store_true", help="write JSON Lines, with scores")
     parser.add_argument(
@@ -104,6 +106,7 @@ def make_parser() -> Parser:
         (add_model, add_reading, add_search, add_mbr, add_scoring, add_device, add_json, add_target, add_ensemble),
     )
     add_split(parser, default="long")
+    add_glossary(parser)
     add_corpus(parser, "--test", "the test pairs", required=True)
 
     parser = command(

@@ -14,7 +14,7 @@ from t2t_jax.base.lines import MAX_LINE_BYTES, display_name, open_text, read_lin
 from t2t_jax.corpus.formats import suffix
 from t2t_jax.corpus.reading import read_sentence_batches
 
-INPUTS = ("input", "prefixes", "model", "ensemble", "config", "workdirs")  # the arguments that name what is read
+INPUTS = ("input", "prefixes", "glossary", "model", "ensemble", "config", "workdirs")  # they name what is read
 WRITE_A_FOLDER = ("average", "export", "import")
 SUFFIXES = {  # of each --format
     "text": (),
@@ -78,8 +78,6 @@ def convert_document(args: Namespace, convert: Callable[[str, str], str]) -> Non
 
 def convert_lines(args: Namespace, convert: Convert, prefix_file: str | None = None) -> None:
     """Streams `--input`, and a file with a prefix for each of its lines, to `--output`."""
-    if prefix_file == args.input == "-":
-        raise InputError("standard input can stand for only one of --input and --prefixes")
     all_prefixes = read_lines(prefix_file, args.encoding) if prefix_file else iter(())
     with _open_output(args) as output:
         done = 0

@@ -167,7 +167,7 @@ def read_label(name: str, langs: Langs) -> Label:
 
 def is_word_for_text(name: str) -> bool:
     """Whether a name is just "text" or the like, which beside "translation" means the source."""
-    return spelling(name) in ("text", "sentence", "content")
+    return spelling(name) in ("text", "sentence", "content", "term")
 
 
 def classify_columns(columns: Sequence[Sequence[str]], langs: Langs) -> list[Content]:
