@@ -18,6 +18,10 @@ def _checked_pair(langs: str) -> str:
     return langs
 
 
+def _split_names(names: Any) -> Any:
+    return names.replace(",", " ").split() if isinstance(names, str) else names
+
+
 MAX_BEAM_SIZE = 256
 _AWAITS_AUTO = "train.auto has yet to choose the sizes, which are checked against each other once it has"
 Count = Annotated[int, Field(ge=1, lt=2**31, strict=True)]
@@ -28,8 +32,11 @@ NonNegative = Annotated[float, Field(ge=0, strict=True)]
 RowLength = Annotated[int, Field(ge=4, le=4096, strict=True)]
 LanguagePair = Annotated[str, pydantic.AfterValidator(_checked_pair)]
 Corpus = Annotated[tuple[str, ...], Field(min_length=1, max_length=2)]
-Names = Annotated[
-    tuple[str, ...], pydantic.BeforeValidator(lambda names: names.split(",") if isinstance(names, str) else names)
+Names = Annotated[tuple[str, ...], pydantic.BeforeValidator(_split_names)]
+Augmentations = Annotated[
+    tuple[Literal["case", "copies", "joins", "subwords", "terms", "typos"], ...],
+    pydantic.BeforeValidator(_split_names),
+    pydantic.AfterValidator(lambda names: tuple(sorted(set(names)))),  # their order means nothing
 ]
 
 
@@ -202,6 +209,9 @@ class TrainConfig(_Section):
     consistency_weight: Annotated[Positive | None, Role.RECIPE] = None
     cut_rate: Annotated[Fraction, Role.RECIPE] = 0.05
     both_directions_steps: Annotated[Index, Role.RECIPE] = 0
+    augment: Annotated[Augmentations, Role.RECIPE] = ()
+    subword_rate: Annotated[Fraction, Role.RECIPE] = 0.1
+    join_rate: Annotated[Fraction, Role.RECIPE] = 0.3
     schedule: Annotated[Literal["inverse_sqrt", "linear"], Role.RECIPE] = "inverse_sqrt"
     learning_rate: Annotated[Positive | None, Role.RECIPE] = None
     warmup_steps: Annotated[Count, Role.RECIPE] = 4000
@@ -275,6 +285,8 @@ class Config(_Section):
     def _check(self) -> Self:
         if self.train.both_directions_steps and not self.data.is_reversible:
             raise ValueError("train.both_directions_steps needs translation, with one data.max_length for both sides")
+        if self.train.augment and self.data.task != "translation":
+            raise ValueError("train.augment is for translation: a tree would no longer fit its changed sentence")
         return self
 
     def __eq__(self, other: object) -> bool:
