@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet
 
-from t2t_jax import batches
+from t2t_jax import batches, load_config
 from t2t_jax.data.packing import WINDOW
 from t2t_jax.data.prepared import Prepared
 
@@ -139,16 +139,17 @@ def time_prepare(folder: Path) -> dict[str, float]:
     }
 
 
-def time_batches(folder: Path) -> dict[str, float]:
-    """On one core, from a cursor in the middle of a late epoch."""
+def time_batches(folder: Path, augment: str) -> dict[str, float]:
+    """By the CPU time of one core, from a cursor in the middle of a late epoch."""
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     pairs = Prepared(folder / "run" / "data").report["train"]["pairs"]
-    start = time.perf_counter()
-    stream = batches(folder / "run", position=(17, pairs // WINDOW // 2, 99))
+    config = load_config(folder / "config.toml", [f"train.augment={augment}"])
+    start = time.process_time()
+    stream = batches(folder / "run", config=config, position=(17, pairs // WINDOW // 2, 99))
     next(stream)
-    first, start = time.perf_counter() - start, time.perf_counter()
+    first, start = time.process_time() - start, time.process_time()
     tokens = sum(np.count_nonzero(batch.target.segments) for batch in itertools.islice(stream, 500))
-    speed = tokens / (time.perf_counter() - start)
+    speed = tokens / (time.process_time() - start)
     return {
         "pairs_kept": pairs,
         "first_batch_seconds": first,
@@ -163,18 +164,22 @@ def main() -> None:
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--everything", action="store_true", help="with weights, tags, two directions and all cleaning")
     mode.add_argument("--parquet", action="store_true", help="from Parquet shards, given as a pattern")
+    parser.add_argument("--augment", nargs="+", default=["none"], help="values of train.augment, each timed apart")
     parser.add_argument("--batches-of", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.batches_of:
-        return print(json.dumps(time_batches(args.batches_of)))
+        return print(json.dumps(time_batches(args.batches_of, *args.augment)))
     write, config = (write_parquet, PARQUET) if args.parquet else (write_text, EVERYTHING if args.everything else PLAIN)
     for pairs in args.pairs:
         with tempfile.TemporaryDirectory() as scratch:
             write(Path(scratch), pairs)
             (Path(scratch) / "config.toml").write_text(config)
-            figures = time_prepare(Path(scratch))
-            figures |= json.loads(subprocess.check_output([sys.executable, __file__, "--batches-of", scratch]))
-            print(json.dumps({"pairs": pairs} | {key: round(value, 2) for key, value in figures.items()}), flush=True)
+            prepared = time_prepare(Path(scratch))
+            for augment in args.augment:
+                command = [sys.executable, __file__, "--batches-of", scratch, "--augment", augment]
+                figures = prepared | json.loads(subprocess.check_output(command))
+                rounded = {key: round(value, 2) for key, value in figures.items()}
+                print(json.dumps({"pairs": pairs, "augment": augment} | rounded), flush=True)
 
 
 if __name__ == "__main__":

@@ -19,6 +19,8 @@ def _checked_pair(langs: str) -> str:
 
 
 def _split_names(names: Any) -> Any:
+    if names is None:  # as `--set KEY=none` gives
+        return ()
     return names.replace(",", " ").split() if isinstance(names, str) else names
 
 

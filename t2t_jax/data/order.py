@@ -2,10 +2,13 @@
 
 import hashlib
 import math
+import random
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+
+Item = TypeVar("Item")
 
 
 def shuffled(size: int, *seed: int | str, start: int = 0, stop: int | None = None) -> np.ndarray:
@@ -27,6 +30,23 @@ def shuffled(size: int, *seed: int | str, start: int = 0, stop: int | None = Non
         items[pending] = (left << half) | right
         pending = pending[items[pending] >= size]
     return items.astype(np.int64)
+
+
+class Chance:
+    """Random draws, by the only two means that Python and NumPy promise to keep the same in every version."""
+
+    def __init__(self, *seed: int | str) -> None:
+        self._random = random.Random(" ".join(map(str, seed))).random
+        self._bits = np.random.PCG64(int(self._random() * 2**53))
+
+    def pick(self, items: Sequence[Item]) -> Item:
+        return items[int(self._random() * len(items))]
+
+    def uniform(self, count: int) -> np.ndarray:
+        return (self._bits.random_raw(count) >> np.uint64(11)).astype(np.int64) * 2.0**-53
+
+    def below(self, limits: np.ndarray) -> np.ndarray:
+        return (self.uniform(len(limits)) * limits).astype(np.int64)
 
 
 class Mixture(NamedTuple):

@@ -16,7 +16,7 @@ from t2t_jax.base.batch import Batch
 from t2t_jax.base.errors import InputError
 from t2t_jax.config import Config
 from t2t_jax.data import packing
-from t2t_jax.data.order import Mixture
+from t2t_jax.data.augment.window import Augmenter
 from t2t_jax.data.packing import Cursor
 from t2t_jax.data.prepared import Prepared
 from t2t_jax.data.store import TokenStore
@@ -30,8 +30,28 @@ PREFETCH = 32  # enough batches to cover the packing of a window
 Sentences = Sequence[str] | Sequence[Sequence[int]]
 
 
+def _stream(
+    store: TokenStore,
+    data: Prepared | None,
+    vocabulary: Vocabulary | None,
+    config: Config,
+    cursor: Cursor,
+    own_rows: range,
+) -> Iterator[tuple[Batch, Cursor]]:
+    """`data` is where the pairs were prepared, if they were."""
+    mixture, augment = data.mixture() if data else None, None
+    if config.train.augment:
+        if vocabulary is None:
+            raise TypeError("train.augment needs the vocabulary of the ids")
+        corpora = data.report["train"].get("corpora", []) if data else []
+        augment = Augmenter(config, vocabulary, store, [corpus["pairs"] for corpus in corpora], mixture)
+    return packing.batches(
+        store, config.data.row_lengths, config.rows_per_update, config.train.seed, cursor, own_rows, mixture, augment
+    )
+
+
 def device_batches(
-    store: TokenStore, mixture: Mixture | None, config: Config, cursor: Cursor, mesh: Mesh, layout: Layout
+    store: TokenStore, data: Prepared, config: Config, cursor: Cursor, mesh: Mesh, layout: Layout
 ) -> Generator[tuple[Batch, Cursor], None, None]:
     """Endless global batches from `cursor` on, each with the cursor after it.
 
@@ -39,9 +59,7 @@ def device_batches(
     """
     own_devices = [i for i, device in enumerate(mesh.devices) if device.process_index == jax.process_index()]
     own_rows = range(own_devices[0] * layout.device_rows, (own_devices[-1] + 1) * layout.device_rows)
-    source = packing.batches(
-        store, config.data.row_lengths, config.rows_per_update, config.train.seed, cursor, own_rows, mixture
-    )
+    source = _stream(store, data, data.vocabulary, config, cursor, own_rows)
     placed = ((parallel.from_hosts(batch, mesh), after) for batch, after in source)
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         queue = collections.deque(pool.submit(next, placed) for _ in range(PREFETCH))
@@ -84,9 +102,9 @@ def batches(
     Args:
         data: A work folder in which `prepare` or `train` has run, or a list of source sentences.
         targets: The translations of those sentences. A sentence is text, or ids that end with the end token.
-        config: Gives `train.seed`, `train.batch_tokens` and the rows' lengths. By default it is the work
-            folder's, or for lists the paper's.
-        vocabulary: For sentences that are text.
+        config: Gives `train.seed`, `train.batch_tokens`, `train.augment` and the rows' lengths. By default it is
+            the work folder's, or for lists the paper's.
+        vocabulary: For sentences that are text, and for `train.augment`.
         position: The `position` of an earlier iterator, to go on from.
         host: This host's number, from 0.
         hosts: How many hosts share each batch. If they cannot share its rows equally, rows of padding are added.
@@ -104,13 +122,13 @@ def batches(
         raise ValueError(f"host must be from 0 to hosts - 1, not {host} of {hosts}")
     if len(position) != 3 or min(position) < 0:
         raise ValueError(f"position must be the three integers of an iterator's `position`, not {position!r}")
-    mixture: Mixture | None = None
+    prepared = None
     if isinstance(data, str | os.PathLike):
         if targets is not None:
             raise TypeError("with targets, data must be a list of source sentences, not one string")
         work = WorkFolder(data)
         config, prepared = config or work.stored_config(), Prepared(work.data)
-        store, vocabulary, mixture = prepared.open_store(), prepared.vocabulary, prepared.mixture()
+        store, vocabulary = prepared.open_store(), prepared.vocabulary
         _require_room(config, prepared)
     else:
         if targets is None:
@@ -119,15 +137,7 @@ def batches(
         store = _store_in_memory(_ids(data, "source", vocabulary), _ids(targets, "target", vocabulary), config)
     rows = math.ceil(config.rows_per_update / hosts)
     cursor = Cursor(*map(int, position))
-    stream = packing.batches(
-        store,
-        config.data.row_lengths,
-        config.rows_per_update,
-        config.train.seed,
-        cursor,
-        own_rows=range(host * rows, (host + 1) * rows),
-        mixture=mixture,
-    )
+    stream = _stream(store, prepared, vocabulary, config, cursor, own_rows=range(host * rows, (host + 1) * rows))
     return Batches(stream, cursor, vocabulary)
 
 

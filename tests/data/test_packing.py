@@ -53,7 +53,7 @@ def test_each_epoch_has_each_pair_once_in_a_new_order_that_mixes_the_whole_corpu
     for row, cursor in packed_rows(make_store(tmp_path, 10_000), (16, 16), 0, Cursor()):
         if cursor.epoch == 2:
             break
-        epochs[cursor.epoch] += row
+        epochs[cursor.epoch] += row.pairs
     assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(10_000))
     assert epochs[0][:100] != epochs[1][:100]
     assert 30 < sum(pair < 5000 for pair in epochs[0][:100]) < 70
