@@ -129,6 +129,12 @@ def test_a_term_holds_its_translation_or_an_invented_word_that_the_target_then_h
     assert len(right) > 15 and np.mean(right) > 0.9 and invented > 15
 
 
+def test_a_word_is_never_cut_at_an_apostrophe_or_a_hyphen():
+    pairs = [(source.replace("cat", "cat's"), target.replace("Hund", "Hund-e'")) for source, target in PAIRS]
+    for source, target in as_text(epoch_ids("copies", pairs)):
+        assert not re.search(r"\d['-]", source + target)
+
+
 def test_between_scripts_names_are_not_copied_and_a_script_without_spaces_gets_none():
     han = collections.defaultdict(lambda: chr(0x4E00 + len(han)))
     pairs = [(source, "".join(han[word] for word in words(source.lower())) + "。") for source in SOURCES]

@@ -54,7 +54,7 @@ class Places:
     def choose(self, pairs: Pairs, chosen: np.ndarray, chance: Chance) -> tuple[Words, Words]:
         """Some linked words of these pairs."""
         links = self._lexicon.links(*(self.pieces.words(side, chosen) for side in pairs))
-        weights = 1 / np.sqrt(links.count + COMMON_COUNT)
+        weights = 1 / np.sqrt(links.occurrences + COMMON_COUNT)
         totals = np.bincount(links.source.sentence, weights)[links.source.sentence]
         is_place = chance.uniform(len(weights)) * totals < PLACES_A_PAIR * weights
         is_phrase = _follows_a_free_link(links, is_place) & (chance.uniform(len(weights)) < PHRASE_RATE)

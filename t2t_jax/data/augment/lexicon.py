@@ -19,14 +19,14 @@ class Links(NamedTuple):
 
     source: Words
     target: Words
-    count: np.ndarray  # of the source word, in the sample
+    occurrences: np.ndarray  # of the source word, in the sample
 
 
 class _Entries(NamedTuple):
     """One side's words, in the order of their hashes."""
 
     hash: np.ndarray
-    count: np.ndarray
+    occurrences: np.ndarray
     meaning: np.ndarray  # a number that translations share, or -1
 
 
@@ -35,13 +35,9 @@ class Lexicon:
 
     def __init__(self, sources: Words, targets: Words) -> None:
         meetings = _meetings(sources, targets)
-        sources, targets = (
-            side.take(np.arange(met.max(initial=-1) + 1))
-            for side, met in zip((sources, targets), meetings, strict=True)
-        )
-        hashes, kinds, counts = zip(
-            *(np.unique(side.hash, return_inverse=True, return_counts=True) for side in (sources, targets)), strict=True
-        )
+        counted = [side.hash[: met.max(initial=-1) + 1] for side, met in zip((sources, targets), meetings, strict=True)]
+        distinct = (np.unique(side, return_inverse=True, return_counts=True) for side in counted)
+        hashes, kinds, counts = zip(*distinct, strict=True)
         meanings = [np.full(len(each), -1) for each in hashes]
         numbers = itertools.count()
         for source, target in _translations(meetings, kinds, counts):
@@ -65,7 +61,7 @@ class Lexicon:
             key, first, times = np.unique(key, return_index=True, return_counts=True)
             keys.append(key[times == 1])
             words.append(known[first[times == 1]])
-            counts.append(entries.count[entry[words[-1]]])
+            counts.append(entries.occurrences[entry[words[-1]]])
         _, ours, theirs = np.intersect1d(keys[0], keys[1], assume_unique=True, return_indices=True)
         order = np.argsort(words[0][ours])
         ours, theirs = ours[order], theirs[order]

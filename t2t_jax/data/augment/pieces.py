@@ -16,7 +16,7 @@ from t2t_jax.data.vocab import SPACE, Side, Vocabulary
 
 _BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 _PART_OF_A_CHARACTER = "\ufffd"
-_IN_WORD = regex.compile(rf"[\p{{L}}\p{{M}}\p{{N}}{_PART_OF_A_CHARACTER}]")
+_IN_WORD = regex.compile(rf"[\p{{L}}\p{{M}}\p{{N}}{_PART_OF_A_CHARACTER}'’-]")  # as in don't and T-Shirt
 _UNSPACED = regex.compile(r"(?=\p{L})[\p{Han}\p{Hira}\p{Kana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]")
 _OPENER = "\U0010fffd"  # No piece has it. It takes the space that SentencePiece puts before a text.
 _MOST_REMEMBERED = 100_000
@@ -74,7 +74,7 @@ class Pieces:
         found = Words(
             sentences[owners], start, start + words.lengths, words.sums(self.hashes), script, has_space, is_unspaced
         )
-        is_whole = ~self.is_partial[last]  # or its last bytes may be those of a quotation mark
+        is_whole = ~(self._ends_word[last] | self.is_partial[last])  # or a change would take punctuation with it
         return found.take(np.flatnonzero((script > 0) & (has_space | is_unspaced) & is_whole))
 
     def read(self, side: Ragged, starts: np.ndarray, stops: np.ndarray) -> list[str]:

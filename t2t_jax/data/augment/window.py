@@ -57,6 +57,7 @@ class Augmenter:
         """The changed pairs with these numbers, which follow `position` others in the stream."""
         chance = Chance(self._train.seed, "augment", position)
         prefixes, pairs = self._read(numbers)
+        # The tokens that each side may have, beside its prefix and its end token.
         rooms = np.stack([self._row_lengths[0] - 1 - prefixes.lengths, np.full(len(numbers), self._row_lengths[1] - 1)])
 
         lots = np.cumsum(list(SHARES.values())).searchsorted(chance.uniform(len(numbers)))
@@ -113,10 +114,9 @@ def _changes(names: Sequence[str], pieces: Pieces, sample: Pairs, seed: int) -> 
 
 def _edited(pairs: Pairs, edits: Sequence[Edits], rooms: np.ndarray) -> Pairs:
     """A pair that would outgrow its row stays as it is."""
-    fits = (np.stack([side.lengths_after(each) for side, each in zip(pairs, edits, strict=True)]) <= rooms).all(axis=0)
-    return [
-        side.edited(each.take(np.flatnonzero(fits[each.sentence]))) for side, each in zip(pairs, edits, strict=True)
-    ]
+    fits = (pairs[0].lengths_after(edits[0]) <= rooms[0]) & (pairs[1].lengths_after(edits[1]) <= rooms[1])
+    kept = [each.take(np.flatnonzero(fits[each.sentence])) for each in edits]
+    return list(map(Ragged.edited, pairs, kept))
 
 
 def _joined(
