@@ -16,12 +16,12 @@ from t2t_jax.data.vocab import Side
 
 log = logging.getLogger(__name__)
 PLACES_A_PAIR = 1.3  # on average
-COMMON_COUNT = 100  # in the sample. A commoner word is less often a place, so that few are articles and the like
+COMMON_COUNT = 1000  # in the sample. A commoner word is less often a place, so that few are articles and the like
 PHRASE_RATE = 0.3  # how often a place takes in the word before it, if that comes before it on both sides
-NAME_RATE = 0.45  # of the copies, where both sides have one script. Between two, a name is transliterated
+NAME_RATE = 0.55  # of the copies, where both sides have one script. Between two, a name is transliterated
 POSITIONS = ("instead",) * 8 + ("after",) * 6 + ("before",) * 5 + ("last",)  # of a copy, each as likely
-INVENTED_TERM_RATE = 0.4  # or a model could ignore the marks, and translate as it would have
-INVENTIONS = 10_000  # of words in each script, and of other things to copy; made once, since tokenising is slow
+INVENTED_TERM_RATE = 0.6  # or a model could ignore the marks, and translate as it would have
+INVENTIONS = 20_000  # of words in each script, and of other things to copy; made once, since tokenising is slow
 STAND_INS = "XYZQ"  # what a translator shows the model in place of a link or a placeholder
 
 
@@ -44,7 +44,9 @@ class Places:
         self._inventions: dict[int, list[str]] = {}
         for script, texts in real.items():
             letters = pieces.letters(script)
-            invented = (_invented(texts, letters, spaces[script], chance) for _ in texts[:INVENTIONS])
+            invented = (
+                _invented(texts, letters, spaces[script], chance) for _ in range(min(INVENTIONS, 4 * len(texts)))
+            )
             self._inventions[script] = [word for word in invented if pieces.can_spell(word + string.capwords(word))]
 
     def invent(self, script: int, otherwise: str, chance: Chance) -> str:
@@ -73,11 +75,14 @@ def _follows_a_free_link(links: Links, is_place: np.ndarray) -> np.ndarray:
 
 
 def _invented(words: Sequence[str], letters: Sequence[str], space: str, chance: Chance) -> str:
-    """The start of one word, at times a letter or two, and the end of another. One in ten has a second word."""
-    start, end = chance.pick(words)[: chance.pick(range(1, 5))], chance.pick(words)[-chance.pick(range(1, 5)) :]
-    middle = "".join(chance.pick(letters) for _ in range(chance.pick((0, 1, 1, 2))))
-    second = space + _invented(words, letters, space, chance) if chance.pick(range(10)) == 0 else ""
-    return start + middle + end.lower() + second
+    """Letters and scraps of words. Any may come last, or a model would learn to stop at a usual ending."""
+    scraps = []
+    for _ in range(chance.pick(range(3, 7))):
+        word = chance.pick(words).lower()
+        start = chance.pick(range(len(word)))
+        scraps.append(chance.pick([chance.pick(letters), word[start : start + 2], word[:3]]))
+    second = space + _invented(words, letters, space, chance) if chance.pick(range(20)) == 0 else ""
+    return "".join(scraps) + second
 
 
 class Copies:
@@ -133,8 +138,9 @@ class Terms:
         draws = chance.uniform(len(terms))
         invented = np.flatnonzero(draws < INVENTED_TERM_RATE)
         for i in invented.tolist():
-            wanted[i] = self._places.invent(target.script[i], wanted[i], chance)
-            if draws[i] < INVENTED_TERM_RATE / 2:  # a glossary's source terms are often unknown too
+            word = self._places.invent(target.script[i], wanted[i], chance)
+            wanted[i] = word.capitalize() if wanted[i][0].isupper() else word
+            if draws[i] < INVENTED_TERM_RATE / 3:  # a glossary's source terms are often unknown too
                 terms[i] = self._places.invent(source.script[i], terms[i], chance)
         marked = pieces.spell(_spaced(list(map(annotate, terms, wanted)), source.has_space), "source")
         target = target.take(invented)

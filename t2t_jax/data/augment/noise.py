@@ -10,7 +10,7 @@ from t2t_jax.data.augment.ragged import NO_EDITS, Edits, PairEdits, Pairs, Ragge
 from t2t_jax.data.order import Chance
 from t2t_jax.data.vocab import SPACE, Side
 
-TYPO_RATE = 0.2  # of the tokens with two letters or more, in a source that gets typos
+TYPO_RATE = 0.2  # of the tokens with two letters or more and no capital, in a source that gets typos
 MISSPELLINGS = 50_000  # made once, since tokenising is slow
 _LETTER = re.compile(r"[^\W\d_]")
 
@@ -36,8 +36,9 @@ class Typos:
     """Misspells sources, with letters of the word's own script."""
 
     def __init__(self, pieces: Pieces, sample: Pairs, chance: Chance) -> None:
-        is_long = np.array([len(_LETTER.findall(text)) >= 2 for text in pieces.texts])
-        ids = sample[0].ids[is_long[sample[0].ids]][:MISSPELLINGS]
+        # A piece with a capital is left alone, or a model would take an unknown name for a typo.
+        may_change = np.array([len(_LETTER.findall(text)) >= 2 and text == text.lower() for text in pieces.texts])
+        ids = sample[0].ids[may_change[sample[0].ids]][:MISSPELLINGS]
         letters = {script: pieces.letters(script) for script in np.unique(pieces.scripts[ids])}
         ids = np.sort(ids)
         texts = [_misspelt(pieces.texts[i], letters[pieces.scripts[i]], chance) for i in ids.tolist()]
