@@ -48,6 +48,7 @@ SIZES = (
 BYTES_A_TOKEN = 3  # with a small vocabulary; a large one has longer tokens
 SHORTEST_ROW, LONGEST_ROW = 64, 256
 CONSISTENCY_WEIGHT = 1.0  # with SimCut's published 3, runs as short as these underfit
+AUGMENT = "copies,terms,typos"  # not case, since a translator shows any model ordinary spelling
 VALIDATIONS = 20
 LIKE_WMT14_ENDE = CorpusProfile(text_bytes=1_400_000_000, long_sentence_bytes=500, alphabet=200, has_tags=False)
 
@@ -116,6 +117,7 @@ def _choices(config: Config, corpus: CorpusProfile) -> dict[str, Any]:
         "train.batch_tokens": size.batch_tokens,
         "train.steps": steps,
         "train.both_directions_steps": int(steps * size.both_directions) if can_reverse else 0,
+        "train.augment": AUGMENT if config.data.task == "translation" else "",
         "train.learning_rate": size.learning_rate,
         "train.warmup_steps": math.ceil(steps / 30),
         "train.eval_every": math.ceil(steps / VALIDATIONS),

@@ -71,6 +71,12 @@ def test_long_sentences_a_large_alphabet_and_tags_are_provided_for():
     assert chosen(has_tags=True).train.both_directions_steps == 0 < chosen().train.both_directions_steps
 
 
+def test_translation_is_augmented_unless_the_user_says_otherwise_and_the_papers_presets_are_not():
+    assert chosen().train.augment == ("copies", "terms", "typos")
+    assert chosen("train.augment=none").train.augment == chosen("data.task=parsing").train.augment == ()
+    assert not any(load_config(name).train.augment for name in ("base_ende", "big_ende", "base_enfr", "big_enfr"))
+
+
 def test_prepare_measures_the_clean_text_says_what_it_chose_and_does_it_once(tmp_path, caplog):
     pairs = list(dict.fromkeys(demo_pairs("train")))[:200]
     corpus = write_corpus(tmp_path, pairs * 3)
