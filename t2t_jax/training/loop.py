@@ -38,7 +38,7 @@ def fit(run: Run, monitor: Monitor, store: TokenStore, checkpoint: Checkpoint | 
     selection = resume_selection(run, checkpoint.selection if checkpoint else None, monitor.signals)
     checkpoints = Checkpoints(run.work.checkpoints)
     divergence = Divergence(run, monitor.progress, checkpoints, checkpoint.divergence if checkpoint else None)
-    feed = device_batches(store, run.data.mixture(), config, monitor.progress.cursor, mesh, layout)
+    feed = device_batches(store, run.data, config, monitor.progress.cursor, mesh, layout)
     step, update, in_flight = monitor.progress.step, None, collections.deque[Outcome]()
 
     def save() -> None:

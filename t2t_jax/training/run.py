@@ -15,6 +15,7 @@ from t2t_jax.config import Config, Role, own_settings, roles, settings_with
 from t2t_jax.config.auto import CorpusProfile, describe_choices, fit_to_corpus
 from t2t_jax.convert.fine_tuning import ready_to_train, tuning_rate, with_vocabulary
 from t2t_jax.data import sources
+from t2t_jax.data.augment.window import check_vocabulary
 from t2t_jax.data.prepared import MANIFEST, Prepared, token_digests
 from t2t_jax.devices import parallel
 from t2t_jax.model.custom import ModelMaker, build_model, describe_variant
@@ -232,6 +233,7 @@ def with_manifest(run: Run, manifest: dict[str, Any]) -> Run:
 def with_data(run: Run) -> Run:
     """The same run, once its data is in place. Its start then has that data's vocabulary, which may have grown."""
     data, start = Prepared(run.work.data), run.start
+    check_vocabulary(run.config, data.vocabulary)
     if start and run.trains and not run.has_begun:
         start = with_vocabulary(start, data.vocabulary)
     return dataclasses.replace(run, start=start, _data=data)
