@@ -29,7 +29,7 @@ LEARNS = ["model.num_layers=1", "train.steps=250", "train.eval_every=1000", "tra
 TINY = [
     *(f"model.{key}={value}" for key, value in (SMALL | {"dropout": 0.1}).items()),
     *("vocab.size=400", "train.steps=10", "train.batch_tokens=512", "train.warmup_steps=3", "train.log_every=1"),
-    *("train.schedule=inverse_sqrt", "train.checkpoint_every=3", "train.average_last=2", "data.holdout=0"),
+    *("train.schedule=inverse_sqrt", "train.checkpoint_every=9", "train.average_last=2", "data.holdout=0"),
     *("data.max_length=64", "decode.beam_size=1", "decode.max_extra_length=2"),
 ]
 
@@ -62,6 +62,11 @@ def batch_of(lengths, width=None):
 
 def assert_close(actual, expected, atol=1e-5):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5, atol=atol), actual, expected)
+
+
+def jit_with_all_rounding(function):
+    """Rounds to 16 bits wherever the code does, as running it without `jit` would, but compiles only once."""
+    return jax.jit(function, compiler_options={"xla_allow_excess_precision": False})
 
 
 def write_corpus(folder, pairs, name="train"):

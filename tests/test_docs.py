@@ -87,6 +87,7 @@ def test_the_recipes_run(cli, tmp_path, monkeypatch):
     for name, text in re.findall(r"as `(\w+\.toml)`:\n\n```toml\n(.*?)```", page, re.DOTALL):
         (tmp_path / name).write_text(text)
     shorter = ["train.steps=30", "train.batch_tokens=256", "train.warmup_steps=5", "data.max_length=64"]
+    shorter += ["train.eval_every=15"]
     smaller = ["model.num_layers=1", "model.d_model=16", "model.d_ff=16", "vocab.size=400", "decode.beam_size=1"]
     smaller += ["decode.max_extra_length=0", "train.learning_rate=0.03"]
     for line in "".join(blocks("sh", "recipes.md")).replace("\\\n", " ").splitlines():

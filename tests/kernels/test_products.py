@@ -11,7 +11,7 @@ from t2t_jax.kernels.products import einsum, multiply_by_head, multiply_flat, pr
 from t2t_jax.kernels.relu import clamping_relu, relu
 from t2t_jax.training.layout import Layout
 from t2t_jax.training.step import build_training, trace_update
-from tests.support import SMALL, V, assert_close, batch_of, small_model
+from tests.support import SMALL, V, assert_close, batch_of, jit_with_all_rounding, small_model
 
 
 @pytest.mark.parametrize(("split", "shape"), [(None, (2, 5, 12)), ("output", (2, 5, 12)), ("input", (2, 3, 5, 4))])
@@ -22,11 +22,12 @@ def test_both_products_agree_in_value_and_gradient(split, shape):
 
 
 def value_and_gradients(function, *arguments):
-    y, backward = jax.vjp(function, *arguments)
-    return jax.tree.map(
-        np.float32,
-        (y, backward(jax.tree.map(lambda x: jnp.cos(jnp.arange(x.size)).reshape(x.shape).astype(x.dtype), y))),
-    )
+    @jit_with_all_rounding
+    def both(*arguments):
+        y, backward = jax.vjp(function, *arguments)
+        return y, backward(jax.tree.map(lambda x: np.cos(np.arange(x.size)).reshape(x.shape).astype(x.dtype), y))
+
+    return jax.tree.map(np.float32, both(*arguments))
 
 
 def normal(dtype, *shapes):

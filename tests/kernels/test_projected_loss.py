@@ -6,7 +6,7 @@ import pytest
 from t2t_jax import Transformer
 from t2t_jax.kernels.projected_loss import projected_token_losses
 from t2t_jax.training.objective import choose_objective, lean_objective, plain_objective
-from tests.support import V, assert_close, batch_of, small_model
+from tests.support import V, assert_close, batch_of, jit_with_all_rounding, small_model
 
 LABELS = np.arange(12) * 7 % 300
 
@@ -27,8 +27,12 @@ def lean(dtype):
 
 
 def values_and_gradients(function, *arguments):
-    values, backward = jax.vjp(function, *arguments)
-    return values, backward((jnp.linspace(0, 1, 12), jnp.linspace(0.5, 0, 12)))
+    @jit_with_all_rounding
+    def both(*arguments):
+        values, backward = jax.vjp(function, *arguments)
+        return values, backward((jnp.linspace(0, 1, 12), jnp.linspace(0.5, 0, 12)))
+
+    return both(*arguments)
 
 
 @pytest.mark.slow

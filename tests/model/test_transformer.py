@@ -39,7 +39,7 @@ def test_logits_and_loss_equal_the_papers_equations(settings):
 def test_cached_decoding_equals_uncached_while_beams_change_places_and_the_cache_grows(settings):
     model, params = small_model(**settings)
     rng, source, beams, steps = np.random.default_rng(0), pad(sentences([7, 3])), 3, 20
-    cache = model.apply({"params": params}, source, 7, beams, method="start")
+    cache = jax.jit(lambda source: model.apply({"params": params}, source, 7, beams, method="start"))(source)
     step = jax.jit(lambda *args: model.apply({"params": params}, *args, method="step"))
     whole = jax.jit(
         lambda ids: model.apply({"params": params}, jax.tree.map(lambda x: x.repeat(beams, 0), source), ids)

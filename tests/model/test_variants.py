@@ -92,6 +92,7 @@ def test_with_grouped_queries_each_heads_weights_are_recorded():
 def test_variants_learn_the_demo_from_the_command_line_and_both_searches_translate_it(cli, tmp_path, settings):
     overrides = {f"model.{key}": str(value).lower() for key, value in settings.items()}
     overrides |= {"model.num_layers": 1, "train.steps": 250, "train.eval_every": 1000, "train.learning_rate": 0.01}
+    overrides |= {"train.checkpoint_every": 1000}
     cli("train", "demo", "--workdir", tmp_path, *(f"--set={key}={value}" for key, value in overrides.items()))
     for search in ("exact", "fast"):
         found = t2t_jax.load(tmp_path).translate(["The dog sees the cat."] * 9, search=search)

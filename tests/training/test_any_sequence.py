@@ -16,7 +16,6 @@ import t2t_jax
 from t2t_jax import InputError
 from t2t_jax.data.datasets.demo import demo_pairs
 from t2t_jax.store.work_folder import WorkFolder
-from t2t_jax.training import loop
 from t2t_jax.training.signals import Interrupted
 from tests.support import assert_close, logged, tiny_config, weights, write_corpus
 from tests.training.accidents import Killed, at_step, snapshot
@@ -96,26 +95,6 @@ def assert_as_fresh(workdir, results, command, rate_changes, fresh):
         assert results[key] == expected[key], key
     assert list(logged(workdir)) == list(logged(fresh))
     assert all((workdir / "outputs" / x).read_text() == (fresh / "outputs" / x).read_text() for x in results["outputs"])
-
-
-@pytest.fixture(scope="module", autouse=True)
-def compile_each_update_once():
-    """Tracing would take most of the time. Of `FLAGS`, only the rate and the seed are part of the update."""
-    built, build_training = {}, loop.build_training
-    compiled, compile_update = {}, loop.compile_update
-
-    def build(config, vocab_size, *others):
-        key = config.train.learning_rate, config.train.seed, vocab_size
-        return built[key] if key in built else built.setdefault(key, build_training(config, vocab_size, *others))
-
-    def compile_once(training, *others):
-        key = id(training)
-        return compiled[key] if key in compiled else compiled.setdefault(key, compile_update(training, *others))
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loop, "build_training", build)
-        patch.setattr(loop, "compile_update", compile_once)
-        yield
 
 
 @pytest.mark.slow

@@ -71,6 +71,7 @@ def test_a_loss_scale_in_a_callers_own_step_saves_gradients_that_float16_would_l
 
 
 @slow
+@pytest.mark.usefixtures("own_updates")
 def test_overflows_lower_the_scale_while_the_run_goes_on_and_it_resumes_to_the_bit(
     corpus, tmp_path, monkeypatch, caplog
 ):
@@ -95,11 +96,13 @@ def test_overflows_lower_the_scale_while_the_run_goes_on_and_it_resumes_to_the_b
 
 
 @slow
+@pytest.mark.usefixtures("own_updates")
 def test_an_overflow_at_the_floor_is_divergence(corpus, tmp_path, monkeypatch):
     monkeypatch.setattr(loss_scale, "FIRST", 2.0**24)
     monkeypatch.setattr(loss_scale, "FLOOR", 2.0**21)
+    config = tiny_config(corpus, "model.dtype=float16", "train.max_skipped=2", "train.checkpoint_every=3")
     with pytest.raises(InputError, match=r"2 updates in a row were not finite.*checkpoint, step 3"):
-        t2t_jax.train(tiny_config(corpus, "model.dtype=float16", "train.max_skipped=2"), tmp_path)
+        t2t_jax.train(config, tmp_path)
 
 
 @slow

@@ -60,13 +60,14 @@ def test_a_run_learns_and_leaves_all_its_files(trained):
     assert {file.name for file in (trained / "model").iterdir()} == {"config.json", "model.safetensors", "vocab.model"}
 
 
+@pytest.mark.usefixtures("own_updates")  # so that the run of 4 steps does not borrow the update of `finished`
 def test_4_steps_a_restart_and_6_equal_10_bit_for_bit(corpus, finished, tmp_path):
-    t2t_jax.train(tiny_config(corpus, "train.steps=4"), tmp_path)
+    t2t_jax.train(tiny_config(corpus, "train.steps=4", "train.checkpoint_every=3"), tmp_path)
     with (tmp_path / "metrics.jsonl").open("a") as metrics:  # as a run that was killed later leaves it
         metrics.write('{"step": 5, "loss": 0.0}\n{"step": 6, "lo')
-    t2t_jax.train(tiny_config(corpus), tmp_path)
+    t2t_jax.train(tiny_config(corpus, "train.checkpoint_every=3"), tmp_path)
     assert_same_run(tmp_path, finished)
-    assert list(logged(tmp_path)) == list(range(1, 11))
+    assert list(logged(tmp_path)) == list(range(1, 11)) and saved_steps(tmp_path / "checkpoints") == [9, 10]
     assert logged(tmp_path, "epoch")[4] < logged(tmp_path, "epoch")[10]
 
 
@@ -94,20 +95,20 @@ def test_many_nans_in_a_row_stop_the_run_which_keeps_and_names_the_checkpoint_be
 ):
     tamper(monkeypatch, nan_at(range(5, 99)))
     with pytest.raises(InputError, match=r"5 updates in a row were not finite.*last good checkpoint, step 3"):
-        t2t_jax.train(tiny_config(corpus, "train.max_skipped=5"), tmp_path)
+        t2t_jax.train(tiny_config(corpus, "train.max_skipped=5", "train.checkpoint_every=3"), tmp_path)
     assert saved_steps(tmp_path / "checkpoints") == [3]
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(t2t_jax.load(tmp_path).params))
 
 
 @pytest.mark.slow
 def test_a_loss_far_above_that_of_guessing_fails_the_run_and_a_lower_rate_goes_on(corpus, copy, finished, cli):
-    command = tiny_command(corpus, copy, "train.steps=14")
+    command = tiny_command(corpus, copy, "train.steps=14", "train.checkpoint_every=3")
     error = cli(*command, "--set=train.learning_rate=1000", status=2).err
     assert "diverged: the loss is" in error and f"good checkpoint, step 10 ({copy}/checkpoints/10)" in error
     assert saved_steps(copy / "checkpoints") == [9, 10] and not (copy / "results.json").exists()
     assert_close(weights(copy), weights(finished), atol=0)
     changes = json.loads(cli(*command, "--set=train.learning_rate=0.006", "--json").out)["changes"]
-    assert [each["now"] for each in changes] == [14, 1000, 0.006] and logged(copy)[14] < logged(copy)[1]
+    assert [each["now"] for each in changes] == [14, 1000, 3, 0.006] and logged(copy)[14] < logged(copy)[1]
 
 
 @pytest.mark.slow
@@ -128,7 +129,7 @@ def test_weights_that_turn_nan_are_divergence_and_no_fault_of_a_validation_line(
 
     tamper(monkeypatch, ruin)
     with pytest.raises(InputError, match=r"diverged.*last good checkpoint, step 3"):
-        t2t_jax.train(tiny_config(corpus, "data.holdout=4", "train.eval_every=5"), tmp_path)
+        t2t_jax.train(tiny_config(corpus, "data.holdout=4", "train.eval_every=5", "train.checkpoint_every=3"), tmp_path)
 
 
 def test_running_out_of_memory_names_the_setting(corpus, tmp_path, monkeypatch):
