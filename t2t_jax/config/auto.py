@@ -48,7 +48,7 @@ SIZES = (
 BYTES_A_TOKEN = 3  # with a small vocabulary; a large one has longer tokens
 SHORTEST_ROW, LONGEST_ROW = 64, 256
 CONSISTENCY_WEIGHT = 1.0  # with SimCut's published 3, runs as short as these underfit
-AUGMENT = "copies,terms,typos"  # not case, since a translator shows any model ordinary spelling
+AUGMENT = "copies,typos"  # a glossary does better without `terms`, and `translate` itself sees to case
 VALIDATIONS = 20
 LIKE_WMT14_ENDE = CorpusProfile(text_bytes=1_400_000_000, long_sentence_bytes=500, alphabet=200, has_tags=False)
 

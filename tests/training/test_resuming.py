@@ -100,9 +100,9 @@ def test_finetune_needs_a_model_to_tune(corpus, tmp_path, refuses, command):
 @slow
 def test_a_run_keeps_its_values_when_its_preset_has_changed(corpus, stopped, finished, change_preset, cli):
     change_preset("demo", "learning_rate = 0.006", 'learning_rate = 0.1\noptimizer = "muon"')
-    change_preset("demo", "[decode]", '[decode]\nsearch = "fast"')
+    change_preset("demo", 'search = "fast"', 'search = "exact"')
     printed = cli(*tiny_command(corpus, stopped), "--json")
-    assert "began with: train.optimizer=adam train.learning_rate=0.006 decode.search=exact" in printed.err
+    assert "began with: train.optimizer=adam train.learning_rate=0.006 decode.search=fast" in printed.err
     assert json.loads(printed.out)["changes"] == []
     assert_same_run(stopped, finished)
 

@@ -17,8 +17,8 @@ from t2t_jax.data.vocab import Side
 log = logging.getLogger(__name__)
 PLACES_A_PAIR = 1.3  # on average
 COMMON_COUNT = 1000  # in the sample. A commoner word is less often a place, so that few are articles and the like
-PHRASE_RATE = 0.3  # how often a place takes in the word before it, if that comes before it on both sides
-NAME_RATE = 0.55  # of the copies, where both sides have one script. Between two, a name is transliterated
+PHRASE_RATE = 0.45  # how often a place takes in the word before it, if that comes before it on both sides
+NAME_RATE = 0.7  # of the copies, where both sides have one script. Between two, a name is transliterated
 POSITIONS = ("instead",) * 8 + ("after",) * 6 + ("before",) * 5 + ("last",)  # of a copy, each as likely
 INVENTED_TERM_RATE = 0.6  # or a model could ignore the marks, and translate as it would have
 INVENTIONS = 20_000  # of words in each script, and of other things to copy; made once, since tokenising is slow
@@ -77,7 +77,7 @@ def _follows_a_free_link(links: Links, is_place: np.ndarray) -> np.ndarray:
 def _invented(words: Sequence[str], letters: Sequence[str], space: str, chance: Chance) -> str:
     """Letters and scraps of words. Any may come last, or a model would learn to stop at a usual ending."""
     scraps = []
-    for _ in range(chance.pick(range(3, 7))):
+    for _ in range(chance.pick(range(2, 6))):
         word = chance.pick(words).lower()
         start = chance.pick(range(len(word)))
         scraps.append(chance.pick([chance.pick(letters), word[start : start + 2], word[:3]]))
