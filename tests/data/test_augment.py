@@ -18,7 +18,7 @@ from t2t_jax.data import packing
 from t2t_jax.data.datasets.demo import NOUNS, demo_pairs
 from t2t_jax.data.terms import annotate
 from t2t_jax.data.vocab import MarianVocabulary, T5Vocabulary, WordVocabulary
-from t2t_jax.translate.documents.protected import STAND_INS
+from t2t_jax.translate.documents.masking import STAND_INS
 from tests.support import ROOT, logged, tiny_config, write_corpus
 
 ALL = "case,copies,joins,subwords,terms,typos"
@@ -89,7 +89,7 @@ def test_the_batches_that_stored_runs_depend_on_never_change():
         t2t_jax.batches(SOURCES, TARGETS, config=config_of(augment, rows=8), vocabulary=vocabulary)
         for augment in ("", ALL)
     )
-    assert list(map(digest, streams)) == ["d35bba45f89df4b4", "ef65a369c4a80482"]
+    assert list(map(digest, streams)) == ["d35bba45f89df4b4", "686ef27482ee8d1c"]
 
 
 def test_typos_change_a_letter_or_two_of_some_sources_and_no_target():
@@ -252,6 +252,12 @@ def test_training_sees_the_same_batches_also_when_it_resumes(tmp_path):
         np.count_nonzero(batch.target.segments) for batch in itertools.islice(t2t_jax.batches(tmp_path / "run"), 10)
     ]
     assert list(logged(tmp_path / "run", "target_tokens").values()) == np.cumsum(tokens).tolist()
+
+
+def test_a_vocabulary_that_can_spell_nothing_to_copy_leaves_the_pairs_as_they_are():
+    pairs = [(source.lower(), target.lower()) for source, target in PAIRS[:60]]
+    vocabulary = t2t_jax.Vocabulary(without_bytes(itertools.chain(*pairs)))
+    assert epoch_ids("copies", pairs, vocabulary) == epoch_ids("", pairs, vocabulary)
 
 
 def test_what_cannot_be_augmented_is_refused():

@@ -9,7 +9,7 @@ import numpy as np
 
 from t2t_jax.data.augment.lexicon import Lexicon, Links
 from t2t_jax.data.augment.pieces import Pieces, Words
-from t2t_jax.data.augment.ragged import Edits, PairEdits, Pairs, Ragged
+from t2t_jax.data.augment.ragged import NO_EDITS, Edits, PairEdits, Pairs, Ragged
 from t2t_jax.data.order import Chance
 from t2t_jax.data.terms import annotate
 from t2t_jax.data.vocab import Side
@@ -94,6 +94,8 @@ class Copies:
         self._symbols = list(filter(places.pieces.can_spell, symbols))
 
     def __call__(self, pairs: Pairs, chosen: np.ndarray, chance: Chance) -> PairEdits:
+        if not self._symbols:  # the vocabulary has no digits, capitals or bytes
+            return NO_EDITS, NO_EDITS
         source, target = self._places.choose(pairs, chosen, chance)
         count = len(source.start)
         texts = [chance.pick(self._symbols) for _ in range(count)]
