@@ -57,7 +57,10 @@ class LiveSearch(FastSearch):
         return ~beams.done & (jnp.cumsum(_is_live(beams).sum(axis=1)) <= self.computed_rows(len(beams.done)))
 
     def state_size(self, room: int) -> int:
-        """The state keeps only what live hypotheses descend from, and they share all but their last tokens."""
+        """The state keeps only what live hypotheses descend from.
+
+        That is a slot a step for the best one, and for each other at most `TOKENS_APART`, this step's included.
+        """
         tokens = room + (self.beam_size - 1) * min(room, TOKENS_APART)
         return math.ceil(tokens / self.beam_size)
 

@@ -7,10 +7,12 @@ import pytest
 
 import t2t_jax
 from t2t_jax import length_penalty
+from t2t_jax.model.cache import Cache, slot_tokens
 from t2t_jax.search.beam import BeamSearch
 from t2t_jax.search.fast import FastSearch, LiveSearch
 from t2t_jax.search.pool import PoolShape, search_queue
 from t2t_jax.translate import batching
+from t2t_jax.translate.live_step import LiveCache, _claim_free_slots
 from t2t_jax.translate.plan import Search
 from tests.search.test_searches import EOS, log_softmax, reorder, step, texts, toy
 
@@ -53,6 +55,35 @@ def test_computing_only_live_hypotheses_changes_no_result_though_sentences_have_
     found, expected = in_a_pool(lean, PoolShape(8, 2, 12)), all_at_once(FastSearch(step, **options))
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a[:21], b[:21], atol=1e-5), found.hypotheses, expected)
     assert lean.computed_rows(8) == 12
+
+
+@pytest.mark.slow
+def test_the_live_search_has_a_slot_for_each_hypothesis_though_all_keep_apart_for_as_long_as_they_may():
+    width, room, vocab_size = 16, 24, 64
+
+    def step_live(state, previous, position, rows):
+        """All tokens are alike at positions 1 and 13, and elsewhere repeat. A sentence ends once it lacks a slot."""
+        live, slots = _claim_free_slots(state, position[:, None])
+        lacks_slot = (position > 0) & (slots == 0).any(axis=1)  # slot 0 is never free again
+        logits = jnp.where((position % 12 == 1)[:, None, None], 0.0, 50 * jax.nn.one_hot(previous, vocab_size))
+        return rows.collect(logits.at[..., EOS].set(jnp.where(lacks_slot[:, None], 99.0, -99.0))), live
+
+    def reorder_live(state, parents):
+        return state._replace(cache=state.cache.reorder(parents))
+
+    search = LiveSearch(step_live, room, EOS, width, reorder=reorder_live)
+
+    def begin(rows):
+        limits, prefix = rows
+        cache = Cache((), None, (), jnp.zeros((len(limits), width, search.state_size(room) * width), bool))
+        return search.start(LiveCache(cache, slot_tokens(cache)), limits, prefix)
+
+    def run(queue):
+        return search_queue(search, PoolShape(4, 1, room), queue, jnp.int32(7), lambda rows: rows, begin)
+
+    prefixes = np.int32([[5, -1], [5, 6]] * 4)
+    found = jax.jit(run)((np.int32([room] * 7 + [0]), prefixes))
+    assert (found.hypotheses.lengths[:7] == room).all() and not (found.hypotheses.ids[:7] == EOS).any()
 
 
 def test_a_search_that_outgrows_its_slot_says_so_and_disturbs_no_other():
