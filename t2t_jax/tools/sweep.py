@@ -26,9 +26,9 @@ from t2t_jax.tools.report.seeds import Group, check_metric, compare_groups
 from t2t_jax.tools.table3 import TABLE3, table3_configs
 from t2t_jax.tools.variations import combinations, describe_settings, folder_name, short_hash, with_preset_values
 from t2t_jax.training.divergence import Diverged
-from t2t_jax.training.run import resolve, with_data, with_manifest
+from t2t_jax.training.run import Run, resolve, with_data, with_manifest
 from t2t_jax.training.step import Custom
-from t2t_jax.training.train import prepare, train
+from t2t_jax.training.train import prepare_run, train
 
 log = logging.getLogger(__name__)
 MAX_RUNS = 1000
@@ -160,17 +160,15 @@ def _corpus_name(config: Config, init_from: files.PathLike | None) -> str:
 
 def _as_begun(rows: Sequence[Row], data_dir: files.PathLike | None, init_from: files.PathLike | None) -> list[Row]:
     """If the preset has changed since the sweep began, all runs get its earlier values, and new ones too."""
-
-    def earlier_values() -> dict[str, Any]:
-        for row in rows:
-            for work in filter(WorkFolder.saved_steps, row.runs.values()):
-                resumed = resolve(row.config, work, init_from, data_dir).config.flat()
-                fresh = resolve(row.config, row.corpus, init_from, data_dir).config.flat()
-                left_out = {"train.seed", *chosen_keys(row.config), *settings_with(row.config, Role.FILES)}
-                return {key: value for key, value in resumed.items() if value != fresh[key] and key not in left_out}
-        return {}
-
-    values = parallel.on_first_host(earlier_values)
+    runs = [(row, work) for row in rows for work in row.runs.values()]
+    first_begun = parallel.on_first_host(lambda: next((i for i, (_, w) in enumerate(runs) if w.saved_steps()), None))
+    if first_begun is None:
+        return list(rows)
+    begun, work = runs[first_begun]
+    resumed = resolve(begun.config, work, init_from, data_dir).config.flat()
+    fresh = resolve(begun.config, begun.corpus, init_from, data_dir).config.flat()
+    left_out = {"train.seed", *chosen_keys(begun.config), *settings_with(begun.config, Role.FILES)}
+    values = {key: value for key, value in resumed.items() if value != fresh[key] and key not in left_out}
     return [row._replace(config=with_preset_values(row.config, values)) for row in rows]
 
 
@@ -184,8 +182,10 @@ def _train_rows(
 ) -> None:
     """Returns once every run has finished or diverged, in this process or in another. All hosts must call it."""
     _check_rows(rows, root)
-    for corpus, config in {row.corpus.root: row.config for row in rows}.items():
-        parallel.on_first_host(functools.partial(_prepare_in_turn, config, corpus, data_dir, init_from))
+    for row in {row.corpus.root: row for row in rows}.values():
+        data_step = resolve(row.config, row.corpus, init_from, data_dir)
+        parallel.on_first_host(functools.partial(_prepare_in_turn, data_step))
+        del data_step  # it holds the start's weights
     by_row = [_plan(row, data_dir, init_from) for row in rows]
     runs = [run for of_one_seed in zip(*by_row, strict=True) for run in of_one_seed]  # so that every row soon has one
     parallel.on_first_host(lambda: _refuse_other_runs(runs))
@@ -214,17 +214,15 @@ def _check_rows(rows: Sequence[Row], root: Path) -> None:
                 raise InputError(f"the rows {twin.name} and {row.name} would have the same run")
 
 
-def _prepare_in_turn(
-    config: Config, folder: Path, data_dir: files.PathLike | None, init_from: files.PathLike | None = None
-) -> object:
+def _prepare_in_turn(run: Run) -> object:
     """Other jobs of the same sweep may start at the same time."""
     told = False
     while True:
         try:
-            return prepare(config, folder, data_dir=data_dir, init_from=init_from)
+            return prepare_run(run)
         except Busy:
             if not told:
-                log.info("waiting for another job to prepare %s", folder)
+                log.info("waiting for another job to prepare %s", run.work.root)
             told = True
             time.sleep(random.uniform(1, 3))
 

@@ -54,15 +54,18 @@ def prepare(
     Returns:
         A report for each of "train", "valid" and "test".
     """
-    work = WorkFolder(workdir)
-    run = resolve(config, work, init_from, data_dir)
+    return prepare_run(resolve(config, WorkFolder(workdir), init_from, data_dir))
+
+
+def prepare_run(run: Run) -> dict[str, dict[str, Any]]:
+    """The part of `prepare` that one host can do alone."""
     with contextlib.ExitStack() as stack:
         _claim(run, stack)
         draft = _draft_data(run, stack)
         run = with_manifest(run, draft.manifest)
         _install(run, draft)
         run = with_data(run)
-        work.store(run.record_of_data_step())
+        run.work.store(run.record_of_data_step())
         return run.data.report
 
 

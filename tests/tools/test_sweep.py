@@ -13,11 +13,13 @@ from t2t_jax import InputError, load_config
 from t2t_jax.base import files
 from t2t_jax.model.cost import count_parameters
 from t2t_jax.store.lock import locked
+from t2t_jax.store.work_folder import WorkFolder
 from t2t_jax.tools import sweep
 from t2t_jax.tools.report import summarize
 from t2t_jax.tools.table3 import TABLE3, table3_configs
 from t2t_jax.tools.variations import folder_name, parse_variations, with_preset_values
 from t2t_jax.training.divergence import Diverged
+from t2t_jax.training.run import resolve
 from tests.support import tiny_command, tiny_config, write_corpus
 from tests.training.accidents import signal_before
 
@@ -49,10 +51,11 @@ def test_a_base_on_which_rows_collide_is_refused(override):
 
 
 def test_a_job_waits_while_another_prepares_the_corpus(tmp_path, monkeypatch):
+    run = resolve(tiny_config(write_corpus(tmp_path, 20)), WorkFolder(tmp_path), None, None)
     with contextlib.ExitStack() as other_job:
         other_job.enter_context(locked(tmp_path))
         monkeypatch.setattr("time.sleep", lambda _: other_job.close())
-        report = sweep._prepare_in_turn(tiny_config(write_corpus(tmp_path, 20)), tmp_path, None)
+        report = sweep._prepare_in_turn(run)
     assert report["train"]["pairs"] == 20
 
 
@@ -236,3 +239,21 @@ def test_a_stopped_sweep_goes_on_and_keeps_its_values_though_its_preset_has_chan
     request.getfixturevalue("trained_runs")
     [row] = t2t_jax.sweep(changed, root, seeds=2)["rows"]
     assert t2t_jax.info(row["runs"][1])["config"]["model"]["init_scale"] == config.model.init_scale != 0.25
+
+
+@pytest.mark.slow
+def test_the_first_host_never_loads_the_start_alone_since_all_must_read_a_checkpoint(tmp_path, trained, monkeypatch):
+    def on_first_host(function):
+        with monkeypatch.context() as alone:
+            alone.setattr("t2t_jax.training.run.load_model", lambda *_: pytest.fail("the other hosts would hang"))
+            return function()
+
+    def stop():
+        raise KeyboardInterrupt
+
+    config = load_config("finetune").replace({"data.train": [write_corpus(tmp_path, 20)]})
+    monkeypatch.setattr("t2t_jax.devices.parallel.on_first_host", on_first_host)
+    monkeypatch.setattr(WorkFolder, "saved_steps", lambda work: [0] * (work.root.name == "seed0"))
+    monkeypatch.setattr(sweep, "_refuse_other_runs", lambda runs: None)
+    with pytest.raises(KeyboardInterrupt):
+        t2t_jax.sweep(config, tmp_path / "sweep", init_from=trained, on_data_ready=stop)
