@@ -289,8 +289,6 @@ class Config(_Section):
     def _check(self) -> Self:
         if self.train.both_directions_steps and not self.data.is_reversible:
             raise ValueError("train.both_directions_steps needs translation, with one data.max_length for both sides")
-        if self.decode.choose_alpha and self.data.task != "translation":
-            raise ValueError("decode.choose_alpha needs translation, since a tree's length follows from its sentence")
         if self.train.augment and self.data.task != "translation":
             raise ValueError("train.augment is for translation: a tree would no longer fit its changed sentence")
         return self

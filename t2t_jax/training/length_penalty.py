@@ -43,7 +43,9 @@ class Trial(NamedTuple):
 def choose_alpha(run: Run, params: Params, signals: Signals) -> float | None:
     """The value for these weights, or None if the config's is to stay. All hosts must call it."""
     decode = run.config.decode
-    if not (decode.choose_alpha and run.data.sets("valid")) or decode.beam_size == 1:  # greedy search has no penalty
+    # Greedy search has no penalty, and a tree's length follows from its sentence.
+    penalty_matters = decode.beam_size > 1 and run.config.data.task == "translation"
+    if not (decode.choose_alpha and penalty_matters and run.data.sets("valid")):
         return None
 
     def attempt(alpha: float) -> Trial:

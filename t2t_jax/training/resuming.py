@@ -110,7 +110,7 @@ def changes_since(earlier: Record, config: Config, step: int, validation: str | 
 
 def alters_figures(change: Change, select: str) -> bool:
     """Whether the figure that `select` names cannot be compared across this change."""
-    if select == "last":
+    if select == "last" or change.setting == "decode.choose_alpha":  # which comes after all validation
         return False
     return change.setting == VALIDATION or (_role(change) is Role.SEARCH and select != "valid_loss")
 

@@ -153,22 +153,23 @@ def resolve(
 ) -> Run:
     """The run that a command asks for, or without a `Config` the stored one. It changes nothing in the folder.
 
-    Without `custom` it is for the data step alone. With it, all hosts must call it.
+    Without `custom` it is for the data step alone. All hosts must call it, since the start may be a checkpoint.
     """
     model, record, first_step = custom.model if custom else None, work.record(), max(work.saved_steps(), default=0)
     earlier = record if first_step else None  # a checkpoint of step 0 is only a copy of the start
     is_replay = not isinstance(given, Config)
     if isinstance(given, Config):
-        command, named_files = given, sources.file_names(given)
+        command, stated, named_files = given, own_settings(given), sources.file_names(given)
     else:
-        command = resuming.stored_command(work, record, knows_start=bool(earlier or init_from)).replace(given or {})
-        in_changes = {key: value for key, value in command.flat().items() if key in (given or {})}
+        stated = dict(given or {})
+        command = resuming.stored_command(work, record, knows_start=bool(earlier or init_from)).replace(stated)
+        in_changes = {key: value for key, value in command.flat().items() if key in stated}
         named_files = sources.file_names(command.replace(settings_with(Config(), Role.FILES) | in_changes))
     source = WorkFolder(data_from) if data_from and not earlier else work
     if not data_dir and record and (is_replay or not sources.is_named(command.data)):
         data_dir = record.data_dir
     command = resuming.inherit_data(_adopt_model_settings(command, model), source, keeps_langs=bool(earlier))
-    if "decode.alpha" in own_settings(command):
+    if "decode.alpha" in stated and "decode.choose_alpha" not in stated:
         command = command.replace({"decode.choose_alpha": False})
 
     if init_from is not None and command.train.auto:
@@ -185,11 +186,11 @@ def resolve(
     if start is not None:
         config = _inherit_from_model(config, _settings_of(start), init_from)
         _check_vocabulary_file(config, start, init_from)
-        if config.train.needs_init_from and config.train.learning_rate is None:
-            config = config.replace({"train.learning_rate": tuning_rate(start)})
         start = ready_to_train(start, config, init_from)
     elif earlier and start_id:
         config = _inherit_from_model(config, earlier.config, start_id.path)
+    if config.train.needs_init_from and config.train.learning_rate is None:
+        config = config.replace({"train.learning_rate": _rate_for_tuning(start, earlier)})
     if earlier:
         config = resuming.keep_values(config, command, earlier, work, has_start=start_id is not None)
     if config.train.needs_init_from and not (start_id or earlier):
@@ -292,6 +293,13 @@ def _inherit_from_model(config: Config, theirs: Config, name: files.PathLike | N
     offered = settings_with(theirs, *roles.INHERITED_UNLESS_SET) | {"train.select": "valid_loss"}
     log.info("the model's shape and vocabulary are those of %s", name)
     return config.replace(required | {key: value for key, value in offered.items() if already_set.get(key) is None})
+
+
+def _rate_for_tuning(start: Trained | None, earlier: Record | None) -> float | None:
+    """For a command that gives none. A run keeps the one that it got before, or the one it has if its start is gone."""
+    if earlier and (start is None or (earlier.command or earlier.config).train.learning_rate is None):
+        return earlier.config.train.learning_rate
+    return tuning_rate(start) if start else None
 
 
 def _check_vocabulary_file(config: Config, start: Trained, name: files.PathLike | None) -> None:

@@ -1,13 +1,16 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 
 import t2t_jax
-from t2t_jax import InputError, load_config
+from t2t_jax import load_config
 from t2t_jax.data.datasets.demo import demo_pairs
+from t2t_jax.store.work_folder import WorkFolder
 from t2t_jax.training import length_penalty
 from t2t_jax.training.length_penalty import Trial, best_trial
-from tests.support import logged, tiny_command, write_corpus
+from t2t_jax.training.run import resolve
+from tests.support import logged, tiny_command, tiny_config, write_corpus
 from tests.training.accidents import snapshot
 
 
@@ -35,8 +38,16 @@ def test_the_choice_has_the_references_length_if_that_does_any_good(length_ratio
 
 def test_auto_chooses_and_the_papers_presets_and_parsers_do_not():
     assert load_config("auto").decode.choose_alpha and not load_config("base_ende").decode.choose_alpha
-    with pytest.raises(InputError, match="needs translation"):
-        load_config("parsing_small", ["decode.choose_alpha=true"])
+    parser = SimpleNamespace(config=load_config("auto", ["data.task=parsing"]))
+    assert length_penalty.choose_alpha(parser, params=None, signals=None) is None
+
+
+def test_a_given_alpha_is_final_unless_the_choice_is_asked_for_with_it_as_in_a_runs_results(tmp_path):
+    def chooses(config):
+        return resolve(config, WorkFolder(tmp_path), None, None).config.decode.choose_alpha
+
+    assert not chooses(load_config("auto", ["decode.alpha=0.8"]))
+    assert chooses(t2t_jax.Config(**load_config("auto").model_dump()))
 
 
 @pytest.mark.slow
@@ -67,3 +78,14 @@ def test_the_choice_is_stored_with_the_model_is_made_once_and_yields_to_the_user
     assert json.loads(cli(*command, "--json").out) == results and snapshot(run / "model") == before
     cli("train", "--workdir", run, "--set=decode.alpha=0.6")
     assert alphas() == {0.6}
+
+
+@pytest.mark.slow
+def test_asking_a_finished_run_for_the_choice_keeps_its_validations(corpus, tmp_path):
+    settings = "train.steps=4", "train.eval_every=1", "train.select=valid_chrf", "decode.alpha=0.8"
+    settings += "train.keep_checkpoints=1", "train.average_last=1"
+    config = tiny_config(corpus, *settings).replace({"data.valid": write_corpus(tmp_path, 2, "valid")})
+    t2t_jax.train(config, run := tmp_path / "run")
+    before = logged(run, "valid_loss")
+    results = t2t_jax.train({"decode.choose_alpha": True}, run)
+    assert results["config"]["decode"]["choose_alpha"] and logged(run, "valid_loss") == before and len(before) == 4

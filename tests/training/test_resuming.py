@@ -11,9 +11,11 @@ import pytest
 import t2t_jax
 from t2t_jax import InputError
 from t2t_jax.config import loading
+from t2t_jax.convert import fine_tuning
 from t2t_jax.data import prepare as data_step
 from t2t_jax.data.datasets.demo import demo_pairs
 from t2t_jax.store.work_folder import WorkFolder
+from t2t_jax.training.run import resolve
 from t2t_jax.training.signals import Interrupted
 from tests.data.support import tokens_file_id, training_pairs
 from tests.support import ROOT, assert_same_run, tiny_command, tiny_config, write_corpus
@@ -95,6 +97,26 @@ def test_a_run_from_random_weights_takes_no_start_later(corpus, copy, finished, 
 @pytest.mark.parametrize("command", ["train", "prepare"])
 def test_finetune_needs_a_model_to_tune(corpus, tmp_path, refuses, command):
     refuses(tmp_path, "name one with --init-from", command, "finetune", "--workdir", tmp_path / "a", "--train", *corpus)
+
+
+@slow
+@pytest.mark.parametrize("given", [[], ["train.learning_rate=none"]], ids=["left to the preset", "none"])
+def test_finetune_takes_its_rate_from_the_weights_and_keeps_it_with_or_without_them(
+    corpus, finished, tmp_path, monkeypatch, given
+):
+    def rate():
+        return resolve(config, work, start, None).config.train.learning_rate
+
+    start, work = shutil.copytree(finished / "model", tmp_path / "start"), WorkFolder(tmp_path / "run")
+    config = t2t_jax.load_config("finetune", given).replace({"data.train": [corpus]})
+    t2t_jax.prepare(config, work.root, init_from=start)
+    first = work.stored_config().train.learning_rate
+    assert 2e-5 < first < 5e-4
+    shutil.copytree(finished / "checkpoints", work.checkpoints)
+    monkeypatch.setattr(fine_tuning, "RATE_A_WEIGHT", 1.0)  # as a later release might
+    assert rate() == first
+    shutil.rmtree(start)
+    assert rate() == first
 
 
 @slow
