@@ -1,4 +1,7 @@
-"""How a source sentence asks for a term's translation (after Dinu et al., 2019). Training and glossaries share it."""
+"""How a source asks for a term (after Dinu et al., 2019), or for a copy. Training and translating share these."""
+
+# In place of a link or a placeholder. A rare capital is short, and is copied more often than a number.
+STAND_INS = "XYZQ"
 
 
 def annotate(source_term: str, target_term: str) -> str:

@@ -11,7 +11,7 @@ from t2t_jax.data.augment.lexicon import Lexicon, Links
 from t2t_jax.data.augment.pieces import Pieces, Words
 from t2t_jax.data.augment.ragged import NO_EDITS, Edits, PairEdits, Pairs, Ragged
 from t2t_jax.data.order import Chance
-from t2t_jax.data.terms import annotate
+from t2t_jax.data.terms import STAND_INS, annotate
 from t2t_jax.data.vocab import Side
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,6 @@ NAME_RATE = 0.7  # of the copies, where both sides have one script. Between two,
 POSITIONS = ("instead",) * 8 + ("after",) * 6 + ("before",) * 5 + ("last",)  # of a copy, each as likely
 INVENTED_TERM_RATE = 0.6  # or a model could ignore the marks, and translate as it would have
 INVENTIONS = 20_000  # of words in each script, and of other things to copy; made once, since tokenising is slow
-STAND_INS = "XYZQ"  # what a translator shows the model in place of a link or a placeholder
 
 
 class Places:

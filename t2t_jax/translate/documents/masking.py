@@ -7,13 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from t2t_jax.base.clean import composed
-from t2t_jax.data.terms import annotate
+from t2t_jax.data.terms import STAND_INS, annotate
 from t2t_jax.translate.alignment import count_places
 from t2t_jax.translate.documents.protected import Kind, Span, is_letter, without_spans
 from t2t_jax.translate.glossary import Glossary, Term
 from t2t_jax.translate.spelling import Respelling, Speller
 
-STAND_INS = "XYZQ"  # A rare capital letter is short, and is copied more often than a number, which gets spelled out.
 _CASED = "0-9A-Za-zÀ-ÖØ-öø-\u052f"  # Other scripts may touch a stand-in, as a Korean particle does.
 STAND_IN = re.compile(f"(?<![{_CASED}])[{STAND_INS}](?![{_CASED}])")
 OBJECT = "\ufffc"  # Unicode's character for something that is not text
