@@ -42,7 +42,7 @@ def test_translate_reads_sgml_and_refuses_a_table_of_json(cli, trained, translat
     (file := tmp_path / "in").write_text(f'<srcset>\n<doc>\n<seg id="1">{SOURCES[0]}</seg>\n</doc>\n</srcset>\n')
     assert cli("translate", trained, "--input", file).out.splitlines() == translator.translate(SOURCES[:1])
     file.write_text('{"en": "a"}\n')
-    assert "--corpus-format text" in cli("translate", trained, "--input", file, status=2).err
+    assert "--format text" in cli("translate", trained, "--input", file, status=2).err
     assert cli("translate", trained, "--input", file, "--corpus-format", "text").out.count("\n") == 1
 
 

@@ -134,24 +134,23 @@ def run_prepare(args: Namespace) -> None:
 
 def run_translate(args: Namespace) -> None:
     format = input_format(args)
-    if format == "text":
-        _translate_lines(args)
-        return
+    if [args.input, args.prefixes, *(args.glossary or ())].count("-") > 1:
+        raise t2t_jax.InputError("standard input can stand for only one of --input, --prefixes and --glossary")
     translator, options = _load(args), _search_options(args)
+    translator.config = translator.config.replace({"data.encoding": args.encoding})  # for the glossary
+    if format == "text":
+        _translate_lines(args, translator, options)
+        return
     convert_document(
         args, lambda text, name: t2t_jax.translate_document(translator, text, format, name=name, **options)
     )
 
 
-def _translate_lines(args: Namespace) -> None:
+def _translate_lines(args: Namespace, translator: "t2t_jax.Translator", options: Any) -> None:
     from t2t_jax.translate.plan import SearchPlan
     from t2t_jax.translate.translator import search_lines
 
-    if [args.input, args.prefixes, *(args.glossary or ())].count("-") > 1:
-        raise t2t_jax.InputError("standard input can stand for only one of --input, --prefixes and --glossary")
-    translator = _load(args)
-    translator.config = translator.config.replace({"data.encoding": args.encoding})  # for the glossary
-    plan = SearchPlan.resolve(_search_options(args), translator.config, translator.vocabulary, is_document=True)
+    plan = SearchPlan.resolve(options, translator.config, translator.vocabulary, is_document=True)
 
     def convert(lines: list[str], first: int, prefixes: list[str] | None) -> list[str]:
         prefixes = [args.prefix] * len(lines) if args.prefix else prefixes

@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import sys
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import IO
 
 from t2t_jax.base import files
@@ -28,6 +28,7 @@ _STRUCTURED = (  # the suffixes of files that would not survive being translated
     *("csv", "tsv", "json", "jsonl", "ndjson", "ipynb", "yaml", "yml", "toml", "ini", "properties", "strings"),
     *("xml", "svg", "tmx", "xlf", "xliff", "resx", "ttml", "ass", "ssa", "sbv", "rst", "tex", "adoc", "mdx"),
 )
+_ADVICE = {"holds XML": "give --format html if it is a page", "holds PO": "give --format po"}
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 Convert = Callable[[list[str], int, list[str] | None], list[str]]
 """From (lines, the number of the first, their prefixes) to the lines to write."""
@@ -52,9 +53,10 @@ def input_format(args: Namespace) -> str:
     """The --format of `translate`, which must suit the other flags."""
     ending = suffix(args.input) if "." in args.input and not args.corpus_format else None
     if not args.format and ending in _STRUCTURED:
+        test_set = "; a test set of <seg> lines takes --corpus-format sgml" * (ending == "xml")
         raise InputError(
             f"{args.input}: translating the lines of a .{ending} file would destroy its structure; take out its text, "
-            "or give --format text if it is plain lines"
+            f"or give --format text if it is plain lines{test_set}"
         )
     format = args.format or next((name for name, endings in SUFFIXES.items() if ending in endings), "text")
     for_lines = {name: getattr(args, name) for name in ("jsonl", "details", "prefix", "prefixes", "corpus_format")}
@@ -81,7 +83,7 @@ def convert_lines(args: Namespace, convert: Convert, prefix_file: str | None = N
     all_prefixes = read_lines(prefix_file, args.encoding) if prefix_file else iter(())
     with _open_output(args) as output:
         done = 0
-        for lines in read_sentence_batches(args.input, args.encoding, args.corpus_format or vars(args).get("format")):
+        for lines in _line_batches(args):
             prefixes = list(itertools.islice(all_prefixes, len(lines))) if prefix_file else None
             if prefixes is not None and len(prefixes) < len(lines):
                 raise InputError(f"{prefix_file}: has {done + len(prefixes):,} lines, but the input has more")
@@ -90,6 +92,18 @@ def convert_lines(args: Namespace, convert: Convert, prefix_file: str | None = N
             done += len(lines)
         if any(prefix.strip() for prefix in all_prefixes):
             raise InputError(f"{prefix_file}: has more lines than the input's {done:,}")
+
+
+def _line_batches(args: Namespace) -> Iterator[list[str]]:
+    """The reader refuses what looks structured as it would a corpus. `translate` has better advice for that."""
+    try:
+        yield from read_sentence_batches(args.input, args.encoding, args.corpus_format or vars(args).get("format"))
+    except InputError as error:
+        holds, is_structured, _ = str(error).partition(", but one side of a corpus")
+        if not (is_structured and "format" in args):
+            raise
+        advice = next((each for kind, each in _ADVICE.items() if holds.endswith(kind)), "take out its text")
+        raise InputError(f"{holds}; {advice}, or give --format text if it is plain lines") from None
 
 
 def _open_output(args: Namespace) -> contextlib.AbstractContextManager[IO[bytes]]:

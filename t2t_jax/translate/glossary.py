@@ -18,6 +18,7 @@ from t2t_jax.translate.spelling import INVISIBLE, lower
 
 log = logging.getLogger(__name__)
 MAX_TERM_LENGTH = 200  # characters. It bounds the work at each word of a text.
+_ACRONYM = re.compile("[A-Z]{2,3}")  # such as IT or WHO, which in lower case is another word
 GlossarySource = Mapping[str, str] | Sequence[files.PathLike] | files.PathLike
 
 
@@ -35,6 +36,10 @@ class _Node:
 
     longer: dict[str, "_Node"] = dataclasses.field(default_factory=dict)  # by their next word
     wanted: dict[str, str] = dataclasses.field(default_factory=dict)  # for each spelling of the term that ends here
+
+    def wanted_for(self, spelling: str) -> str | None:
+        in_any_case = (wanted for term, wanted in self.wanted.items() if not _ACRONYM.fullmatch(term))
+        return self.wanted.get(spelling) or next(in_any_case, None)
 
 
 class Glossary:
@@ -62,9 +67,9 @@ class Glossary:
                 if keys[last] not in node.longer:
                     break
                 node = node.longer[keys[last]]
-                if node.wanted:
-                    start, end = word.start(), words[last].end()
-                    longest = Term(start, end, node.wanted.get(text[start:end]) or next(iter(node.wanted.values())))
+                start, end = word.start(), words[last].end()
+                if wanted := node.wanted_for(text[start:end]):
+                    longest = Term(start, end, wanted)
             if longest:
                 terms.append(longest)
         return terms

@@ -30,8 +30,9 @@ _GERMAN_ORDINAL = re.compile(rf"\b(?:{_GERMAN_ARTICLES})\s\d{{1,3}}\.\0", re.IGN
 # Chinese and Japanese, for use inside a character class. The letters are Han characters and kana.
 UNSPACED_LETTERS = "\u3005-\u3007\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\uff66-\uff9f\U00020000-\U000323af"
 WIDE_PUNCTUATION = "\u3001-\u3003\u3008-\u301f\uff01-\uff0f\uff1a-\uff20\uff5b-\uff65"
+UNSPACED = f"[{UNSPACED_LETTERS}{WIDE_PUNCTUATION}]"
 
-_UNSPACED = re.compile(f"[{UNSPACED_LETTERS}{WIDE_PUNCTUATION}]")
+_UNSPACED = re.compile(UNSPACED)
 _WIDE_PUNCTUATION = re.compile(f"[{WIDE_PUNCTUATION}]")
 _PUNCTUATION = regex.compile(r"[\p{P}\p{S}]")
 _NEUTRAL = "\"'“”‘’()….!?,"  # marks that every script uses

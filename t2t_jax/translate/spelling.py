@@ -25,7 +25,11 @@ _PARTED_BY_ZERO_WIDTH_SPACES = regex.compile(r"[\p{Khmer}\p{Lao}\p{Myanmar}\p{Th
 
 _WORD = regex.compile(r"\p{L}[\p{L}\p{M}]*+(?:[-'’]\p{L}[\p{L}\p{M}]*+)*+")
 _TWO_CAPITALS = regex.compile(r"\p{Lu}\p{Lu}")
-_LONG_WORD_IN_LOWER_CASE = regex.compile(r"(?<!\S)(?!with\b|from\b|into\b|onto\b|over\b)\p{Ll}{4}")
+_MINOR_WORDS = "a|an|the|and|but|n?or|as|at|by|for|from|in|into|off?|on|onto|out|over|per|to|up|via|vs|with"
+# Another word in lower case, or a script that has no case. Beside either, a capital marks a name.
+_NOT_IN_A_TITLE = regex.compile(rf"(?<!\S)(?!(?:{_MINOR_WORDS})\b)\p{{Ll}}++(?!\p{{Lu}})|\p{{Lo}}")
+# It matches at a word of MAX_SIZE, MP3, COVID-19, AT&T or A.TXT.
+_IN_A_CODE = regex.compile(r"(?<=[\d_]|\w[&.])|\p{L}++(?:-?\d|_|[&.]\w)")
 _SENTENCE_START = regex.compile(r"(?<=(?:^|[.!?]\S?\s)[^\w\ufffc]{0,8})")
 _DOTLESS_I_LANGUAGES = ("tr", "az")
 _CAPITAL_NOUN_LANGUAGES = ("de", "lb")
@@ -35,8 +39,9 @@ _GERMAN_FIRST_WORDS = re.compile(
     "|..|ich|sie|wir|man|und|aber|oder|doch|denn|dass|wenn|weil|wie|was|wer|als|auch|nur|noch|nicht|dann|hier|nun|jetzt"
     "|mit|auf|aus|bei|für|von|vor|nach|seit|über|unter|ohne|durch|zu[mr]|während|ist|sind|hat"
 )
-MIN_TITLE_WORDS = 5  # So many capitals in a row make a title, whatever the vocabulary says.
+MIN_TITLE_WORDS = 5  # So many capitals in a row make a title, even if each is as cheap as its lower case.
 MIN_SHOUTED_LETTERS = 4  # Shorter words in capitals, such as WHO or IT, are as likely to be acronyms.
+MAX_ACRONYM_LETTERS = 4  # of one that the vocabulary does not know
 UNKNOWN_COST = 100  # in pieces
 
 
@@ -103,11 +108,13 @@ class Speller:
 
     def respell(self, text: str) -> Respelling:
         """What to change in text that is in capitals or in title case, or has a phrase in capitals."""
-        may_be_title = not _LONG_WORD_IN_LOWER_CASE.search(text)
+        may_be_title = not _NOT_IN_A_TITLE.search(text)
         if not may_be_title and not _TWO_CAPITALS.search(text):
             return Respelling()
         words = list(_WORD.finditer(text))
         if _is_in_capitals(text):
+            if all(map(self._is_acronym, words)):
+                return Respelling()
             respelling = Respelling(list(map(self._ordinary, words)), is_in_capitals=True)
         elif self._keeps_mixed_case:
             return Respelling()
@@ -119,22 +126,33 @@ class Speller:
             respelling = Respelling(list(map(self._ordinary, changed)), ranges)
         return respelling if respelling.words and not self._reads_capitals else Respelling()
 
+    def _is_acronym(self, word: regex.Match) -> bool:
+        """Whether a word in capitals may be written so in ordinary text."""
+        is_plain_word = self._is_common_word(word[0]) and self._cost(word[0]) > 1
+        return _is_in_a_code(word) or (len(word[0]) <= MAX_ACRONYM_LETTERS and not is_plain_word)
+
     def _shouts(self, words: Sequence[regex.Match]) -> Iterator[list[regex.Match]]:
         """The runs of words in capitals that are more than acronyms."""
         for are_capitals, group in itertools.groupby(words, key=lambda word: _has_only_capitals(word[0])):
-            run = list(group)
-            lengths = [len(word[0]) for word in run if are_capitals and self._is_common_word(word[0])]
+            run = [word for word in group if are_capitals and not _is_in_a_code(word)]
+            if len(run) == 1 and self._cost(run[0][0]) < len(run[0][0]) - 1:
+                continue  # It may be a keyword, such as POST, and the model need not read it letter by letter.
+            lengths = [len(word[0]) for word in run if self._is_common_word(word[0])]
             if sum(length for length in lengths if length > 1) >= MIN_SHOUTED_LETTERS and max(lengths) > 2:
                 yield run
 
     def _is_common_word(self, word: str) -> bool:
         cost = min(map(self._cost, self._spellings(word)))
-        return cost <= max(1, len(word) // 4) and (cost < self._cost(word) or len(word) <= 2)
+        return cost <= _cost_if_common(word) and (cost < self._cost(word) or len(word) <= 2)
 
     def _title_words(self, words: Sequence[regex.Match]) -> list[regex.Match]:
-        """The words with a capital, if one of them shows that they are more than names and German nouns."""
+        """The words with a capital, if they are more than names and German nouns."""
         capitalised = [word for word in words if word[0].istitle() or word[0] == word[0].capitalize()]
         inner = [word[0] for word in capitalised if not _SENTENCE_START.match(word.string, word.start())]
+        common = [word for word in capitalised if self._needs_no_capital(word[0])]
+        has_minor_word = any(re.fullmatch(_MINOR_WORDS, word.lower()) for word in inner)
+        if len(common) <= len(capitalised) / 2 and not has_minor_word:
+            return []
         if any(word[0].islower() for word in words):  # Only English titles have short words in lower case.
             if self._code not in ("en", None):
                 return []
@@ -142,6 +160,10 @@ class Speller:
             return capitalised
         is_title = any(self._cost(lower(word, self._language)) < self._cost(word) for word in inner if len(word) > 2)
         return capitalised if is_title else []
+
+    def _needs_no_capital(self, word: str) -> bool:
+        """Whether it is common in lower case, or the language does not tell names by their capital."""
+        return self._code in _CAPITAL_NOUN_LANGUAGES or self._cost(lower(word, self._language)) <= _cost_if_common(word)
 
     def _ordinary(self, word: regex.Match) -> Respelled:
         text = min([*self._spellings(word[0]), word[0]], key=self._cost)
@@ -187,6 +209,14 @@ class Speller:
     def _reads_capitals(self) -> bool:
         """Whether much of the training text was in capitals. Ordinary text gives a few pieces in a hundred."""
         return sum(map(str.isupper, self._cased_pieces)) >= len(self._cased_pieces) / 5
+
+
+def _cost_if_common(word: str) -> int:
+    return max(1, len(word) // 4)
+
+
+def _is_in_a_code(word: regex.Match) -> bool:
+    return bool(_IN_A_CODE.match(word.string, word.start()))
 
 
 def _has_only_capitals(word: str) -> bool:

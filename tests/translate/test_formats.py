@@ -224,6 +224,7 @@ def test_only_prose_changes_and_a_translation_stays_text(format, seeds):
         ),
         ("markdown", ":::tip\nGo {{ a_b }} :+1:\n:::\n# Stay {#id}", [(2, "Go <x1/> <x2/>"), (4, "Stay")]),
         ("markdown", '<div translate="no">\n\nKeep\n\n</div>\n\nA <kbd>Ctrl\n\nGo', [(7, "A"), (9, "Go")]),
+        ("markdown", '[^1]: Go\n[a]: https://a.org "tip"\n[b]: Stay here', [(1, "Go"), (3, "[b]: Stay here")]),
         ("markdown", "\f\nIt is $5 or $6", [(2, "It is $5 or $6")]),
         (
             "html",
@@ -388,6 +389,34 @@ def test_the_command_refuses_what_it_would_destroy_and_writes_nothing(cli, train
     assert "a.srt, line 1: expected a cue" in run("a.srt")
     assert not (tmp_path / "out").exists()
     run("a.csv", "--format", "text", status=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "advice"),
+    [
+        ("a", "<!DOCTYPE html>\n<p>Go", "--format html"),
+        ("a", TEMPLATE, "--format po"),
+        ("a.xml", "<srcset>", "--corpus-format sgml"),
+    ],
+    ids=["html", "po", "sgml"],
+)
+def test_a_refusal_names_the_flag_that_reads_the_file(name, text, advice, cli, trained, tmp_path):
+    (tmp_path / name).write_text(text)
+    assert advice in cli("translate", trained, "--input", tmp_path / name, status=2).err
+
+
+def test_a_document_takes_a_glossary_as_lines_do(cli, trained, scripted, tmp_path):
+    scripted(lambda text: "Der Hund")
+    (terms := tmp_path / "terms.tsv").write_bytes("dog\tKöter\n".encode("cp1252"))
+    (page := tmp_path / "a.md").write_text("# The dog")
+    flags = "--glossary", terms, "--encoding", "cp1252"
+    assert cli("translate", trained, "--input", page, *flags).out == "# Der Köter"
+    assert "only one of" in cli("translate", trained, "--format", "html", "--glossary", "-", status=2).err
+
+
+def test_a_document_takes_mbr(scripted):
+    model, _ = scripted(lambda text: "Der Hund")
+    assert t2t_jax.translate_document(model, "# The dog", "markdown", mbr=4) == "# Der Hund"
 
 
 def test_python_refuses_what_the_command_does(translator):

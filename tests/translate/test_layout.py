@@ -36,6 +36,7 @@ def test_ordinary_text_has_no_spans():
     assert protected_spans("It is 100% sure, 50%off, $5 and/or 3.5 km/h, e.g. if a < b and c > d. R&D; @home") == []
     assert protected_spans("eine 50 %ige Lösung, %100 doğru") == []
     assert protected_spans("snake_case_name, 2*3*4, a * b * c, f***ing s***, ____, *.txt and *.py, © 2020") == []
+    assert protected_spans("if a<b and c>d, or i<n then j>0") == []
 
 
 @pytest.mark.parametrize(

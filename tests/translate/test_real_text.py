@@ -65,9 +65,27 @@ def test_acronyms_names_and_other_scripts_are_shown_as_written(make):
 
 
 @pytest.mark.parametrize(
+    "line",
+    [
+        *("NASA", "5 MB", "HTTP 404", "COVID-19", "AT&T", "BIG_DOG", "The man sees BIKE_2 and DOG.TXT with it."),
+        *("Tom Street", "Mary saw Tom Big Street.", "Tom Red, Ann Bell, Jo Street, Al Gore", "나는 Red Bike 를 본다"),
+    ],
+)
+def test_codes_and_names_are_not_taken_for_capitals_or_titles(line):
+    assert not Speller(vocabulary_of(), "en").respell(line).words
+
+
+def test_a_lone_word_in_capitals_stays_if_the_model_can_read_it():
+    line = "The man sees a STREET with it."
+    assert Speller(vocabulary_of(), "en").respell(line).words
+    assert not Speller(vocabulary_of(f"{TEXT} STRE"), "en").respell(line).words
+
+
+@pytest.mark.parametrize(
     ("language", "text", "line", "shown"),
     [
         ("de", TEXT, "DER MANN MIT STRASSE UND RAD", "Der Mann mit Straße und Rad"),
+        ("en", TEXT, "Tom Jumps With Ann", "Tom jumps with ann"),
         ("de", TEXT, "Der Mann mit Bike", "Der Mann mit Bike"),
         ("tr", TEXT, "İZMİR İLE BİR IŞIK", "İzmir ile bir ışık"),
         ("en", TEXT.lower(), "THE MAN AND MARY", "the man and mary"),
@@ -131,6 +149,7 @@ def test_joiners_stay_where_they_are_spelling():
         ("A <b>RED</b> BIKE, {a}.", "A red bike, X.", "EIN RAD <b>ROT</b>, {a}."),
         ("X sees {a} {b} {c} {d} {e}.", "X sees Y Z Q Y Z.", "X sieht {a} {b} {c} {d} {e}."),
         ("A man </i>and <name>.", "A man and X.", "Ein Mann </i>und <name>."),
+        ("A man [1][2] sees a[i][j].", "A man sees a.", "Ein Mann [1][2] sieht ein[i][j]."),
         ("<video controls>A dog</video>", "A dog", "<video controls>Ein Hund</video>"),
     ],
 )
@@ -249,6 +268,7 @@ def test_terms_are_the_longest_whole_words_in_any_case_and_script():
         *(("RED  bike", "2"), ("bike", "1"), ("STRASSE", "4"), ("北京", "5"), ("कम", "6")),
         *(("US", "8"), ("us", "7"), ("C++", "9")),
     ]
+    assert [term.start for term in Glossary([("IT", "EDV"), ("BIKE", "Rad")], None).find("It is IT, bike")] == [6, 10]
     assert [term.start for term in Glossary([("ışık", "light")], "tr").find("IŞIK İŞİK")] == [0]
 
 
@@ -276,6 +296,18 @@ def test_a_term_replaces_only_its_own_part_of_a_compound(make, monkeypatch):
     monkeypatch.setattr(batching, "run_on_pairs", lambda *_: [Details(None, attention)])
     assert model.translate(["street bike"], glossary={"street": "Weg"}) == ["Weg-Bike"]
     assert model.translate(["street bike"], glossary={"bike": "Velo"}) == ["Hund-Velo"]
+
+
+def test_each_part_of_a_long_sentence_gets_its_own_terms_and_capitals(make):
+    model, seen = make(settings={"data.max_length": 24})
+    [found] = model.translate([("VERY WHO bike " + "and it " * 6) * 2], glossary={"bike": "Velo"})
+    assert len(seen) == 2 and found.count("SEHR WER Velo") == 2
+
+
+def test_subtitles_that_are_taken_as_lines_keep_their_header_and_times(make):
+    lines = ["WEBVTT", "00:01.000 --> 00:04.000 align:start", "00:00:01,000 --> 00:00:04,000 X1:40"]
+    model, seen = make()
+    assert model.translate(lines) == lines and not seen
 
 
 def test_a_term_that_the_model_leaves_out_is_put_in(make):

@@ -1,10 +1,11 @@
 """A translation as words that know what they attend to. Here it gets its terms and its capitals."""
 
+import bisect
 import dataclasses
 import itertools
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -28,6 +29,7 @@ TAKEN = -1e6  # the score of a word that no run may have
 MIN_STEM = 4  # A term of this many letters also counts with an ending, or in a compound.
 _OPENING, _MIDDLE, _CLOSING = (re.escape(mark.strip()) for mark in annotate("\0", "\0").split("\0"))
 _ANNOTATION = re.compile(rf"{_OPENING}(?:.*? {_MIDDLE} )?|{_CLOSING}")  # all of one but the wanted term
+_Range = TypeVar("_Range", Term, tuple[int, int])
 
 
 class Chunk(NamedTuple):
@@ -86,8 +88,7 @@ class Draft:
         self._attention = attention or Attention.in_order(self._source, chunk.stretch.target)
         self.prefix, self.words = self._read()
         self._find_stand_ins()
-        terms = [term for term in chunk.masked.terms if self._holds(term.start)]
-        for term in [term for term in terms if not self._claim(term)]:
+        for term in [term for term in self._own(chunk.masked.terms) if not self._claim(term)]:
             self._put_in(term)
         self._restore_capitals()
 
@@ -136,8 +137,11 @@ class Draft:
     def _local(self, place: int) -> int:
         return min(max(0, place - self._first_place), len(self._source))
 
-    def _holds(self, place: int) -> bool:
-        return self._masked.origin(place) in self._chunk.offsets
+    def _own(self, ranges: Sequence[_Range]) -> Sequence[_Range]:
+        """Those of the sentence's terms or shouts that start in this chunk."""
+        places = self._masked.places(self._chunk.offsets.start, self._chunk.offsets.stop)
+        first, last = (bisect.bisect_left(ranges, place, key=lambda each: each[0]) for place in places)
+        return ranges[first:last]
 
     def _read(self) -> tuple[list[Word], list[Word]]:
         source, target, links = self._chunk.stretch
@@ -163,7 +167,7 @@ class Draft:
         ranges = [found.span() for found in STAND_IN.finditer(text) if found[0] in self._masked.letters]
         if self._masked.stand_ins:
             ranges += [(start, end) for start, end, _ in protected_spans(text) if text[start] in "{%$"]
-        if self._masked.terms and _ANNOTATION.search(self._masked.shown):
+        if self._masked.is_annotated:
             ranges += [found.span() for found in _ANNOTATION.finditer(text)]
         for start, end in ranges:
             text = text[:start] + re.sub(r"\S", OBJECT, text[start:end]) + text[end:]
@@ -260,7 +264,7 @@ class Draft:
         return with_capital(term, self._language) if term.islower() and starts_sentence and had_capital else term
 
     def _restore_capitals(self) -> None:
-        runs = [best_run(self.belonging(start, end)) for start, end in self._masked.shouts if self._holds(start)]
+        runs = [best_run(self.belonging(start, end)) for start, end in self._own(self._masked.shouts)]
         for first, last in [(0, len(self.words))] if self._masked.is_in_capitals else runs:
             for word in self.words[first:last]:
                 word.text = upper(word.text, self._language)

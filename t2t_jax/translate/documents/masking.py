@@ -29,6 +29,7 @@ class Masked(NamedTuple):
     letters: Sequence[str]  # those that stand in, in turn
     stand_ins: dict[Span, str]
     terms: Sequence[Term]  # by places
+    is_annotated: bool  # whether the wanted terms are shown
     shouts: Sequence[tuple[int, int]]  # the places of each phrase in capitals
     is_in_capitals: bool
 
@@ -76,12 +77,13 @@ class Masker(NamedTuple):
         cells = list(plain.text)  # what is shown for each character
         for start, end, word in respelling.words:
             cells[start:end] = _spread(word, end - start)
+        is_annotated = False
         if terms and self.takes_annotated:
             annotated = cells.copy()
             for start, end, wanted in terms:
                 annotated[start:end] = _spread(annotate("".join(cells[start:end]), wanted), end - start)
             if self.takes_annotated("".join(annotated).replace(OBJECT, STAND_INS[0])):
-                cells = annotated
+                cells, is_annotated = annotated, True
 
         taken = STAND_IN.findall(" ".join(["".join(cells), prefix, *(term.wanted for term in terms)]))
         words = [span for span in spans if span.kind.is_word]
@@ -102,6 +104,7 @@ class Masker(NamedTuple):
             letters=letters,
             stand_ins=stand_ins,
             terms=[Term(places[start], places[end], wanted) for start, end, wanted in terms],
+            is_annotated=is_annotated,
             shouts=[(places[start], places[end]) for start, end in respelling.shouts],
             is_in_capitals=respelling.is_in_capitals,
         )

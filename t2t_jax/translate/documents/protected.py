@@ -12,6 +12,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from t2t_jax.translate.documents.elements import BORDERS, EMPTY
 from t2t_jax.translate.sentences import UNSPACED_LETTERS, WIDE_PUNCTUATION
 
 LETTER = rf"[^\W{UNSPACED_LETTERS}]"  # or a digit, of a script that puts spaces between its words
@@ -38,6 +39,7 @@ _PLACEHOLDER = rf"""
   | %% | (?<!\d)%\d{{1,2}}(?!\d)
 """
 _TAG = r"""
+    (?! (?<=\w) <\w{1,3} (?:\s\w++){2,8}+ > )                                         # not a<b and c>d
     </?(?P<name>[A-Za-z][\w:-]{0,40}+)
     (?: \s[^<>=]{0,100}+ (?: =\s?"[^"]*+" | =\s?'[^']*+' | = | [^<>=]++ ){1,100}+    # with values
       | (?:\s++[A-Za-z][\w:-]{0,40}+){1,8}+                                           # <video controls>
@@ -52,6 +54,8 @@ _NOTHING_TO_READ = rf"""
     <!--.*?(?:-->|$) | <!\[CDATA\[.*?(?:\]\]>|$) | <[!?][A-Za-z][^<>]*+>
   | (?i: <(?P<raw_tag>script|style)(?:\s[^<>]*+)?> (?:(?!</?(?P=raw_tag)).)*+ </(?P=raw_tag)\s*> )
   | (?i: ^<(?:script|style)[\s>].* )                                         # It goes on in the next line.
+  | ^WEBVTT\b.* | ^[\d:.,]{{5,20}}+ \s-->\s \d.*                             # subtitles' header and times
+  | (?:\[\d{{1,3}}\]){{2,}}+ | (?<=[A-Za-z])(?:\[\w{{1,3}}\]){{2,}}+         # [1][2] and a[i][j] are no links.
   | \\[nt]
   | (?: [{_PICTURE}] | \S(?=[\ufe0f\u20e3]) ) (?: [{_PICTURE}\ufe0e\ufe0f\u20e3\U000e0020-\U000e007f] | \u200d\S )*+
 """
@@ -68,16 +72,11 @@ _PATTERNS = {
     "emphasis": r"(?<!\\) (?: \*++ | _++ | ~~ )",
 }
 _PROTECTED = re.compile("|".join(f"(?P<{name}>{pattern})" for name, pattern in _PATTERNS.items()), re.VERBOSE)
-_MAY_HAVE_SPANS = re.compile(rf"[<&`\[\]{{%$@*_~\\/{_PICTURE}\ufe0f\u20e3]|[.:]\S")  # which spares most lines the rest
-_NUMBERED_TAG = re.compile(r"</?g\d+>|<x\d+/>")
+# This spares most lines the rest.
+_MAY_HAVE_SPANS = re.compile(rf"[<&`\[\]{{%$@*_~\\/{_PICTURE}\ufe0f\u20e3]|[.:]\S|^WEBVTT")
+NUMBERED_TAG = re.compile(r"</?g\d+>|<x\d+/>")  # by which `formats` marks a document's structure
 _NAMES_ITS_ARGUMENT = re.compile(r"[$%#]?\{+\s*\w|%\d+\$|%\(|%\d+$|%\w+%|\$")
 _OPENING_BRACKETS = {")": "(", "]": "[", "}": "{"}
-_BLOCK_TAG = re.compile(
-    "address|article|aside|audio|blockquote|body|button|caption|dd|details|div|dl|dt|figcaption|figure|footer|form"
-    "|h[1-6]|head|header|hr|html|label|legend|li|main|nav|ol|option|p|pre|section|select|summary|table|tbody|td|tfoot"
-    "|th|thead|title|tr|ul|video"
-)
-_WORDLESS_TAG = re.compile("br|img|input|link|meta|source|track|wbr")
 _STOPS = ".,;:!?)”"
 is_letter = re.compile(f"(?!_){LETTER}").match  # of a text's first character
 
@@ -129,7 +128,7 @@ def protected_spans(text: str) -> list[Span]:
 
 def _matches(text: str) -> Iterator[re.Match[str]]:
     """Nothing may swallow one of the tags that stand for a document's structure."""
-    cuts = [0, *(offset for tag in _NUMBERED_TAG.finditer(text) for offset in tag.span()), len(text)]
+    cuts = [0, *(offset for tag in NUMBERED_TAG.finditer(text) for offset in tag.span()), len(text)]
     for start, end in itertools.pairwise(cuts):
         yield from _PROTECTED.finditer(text, start, end)
 
@@ -181,7 +180,7 @@ def _marks(matches: Sequence[re.Match[str]]) -> Iterator[_Mark]:
             can_open = bool(after.strip() and not is_letter(before))
             can_close = bool(before.strip() and not (is_letter(after) and (text[0] == "_" or not is_letter(before))))
             yield from (_Mark(at, start, text[0], can_open, can_close) for at in range(start, end))
-        elif match.lastgroup == "tag" and (name := match["name"].lower()) in closed and not _BLOCK_TAG.fullmatch(name):
+        elif match.lastgroup == "tag" and (name := match["name"].lower()) in closed and name not in BORDERS:
             yield _Mark(start, start, name, text[1] != "/" and text[-2] != "/", text[1] == "/", is_tag=True)
 
 
@@ -191,9 +190,9 @@ def _lone_kind(match: re.Match[str], previous: Span | None) -> Kind:
         return Kind.WORD if _NAMES_ITS_ARGUMENT.match(match[0]) else Kind.ORDERED
     if match.lastgroup in ("address", "code"):
         return Kind.WORD
-    if _BLOCK_TAG.fullmatch(name):
+    if name in BORDERS:
         return Kind.BORDER
-    may_be_word = match.lastgroup == "reference" or (name and match[0][1] != "/" and not _WORDLESS_TAG.fullmatch(name))
+    may_be_word = match.lastgroup == "reference" or (name and match[0][1] != "/" and name not in EMPTY)
     return Kind.WORD if may_be_word and _stands_apart(match, previous) else Kind.POINT
 
 

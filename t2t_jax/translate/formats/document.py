@@ -45,7 +45,8 @@ def translate_document(
     if format not in ADAPTERS:
         raise InputError(f"format must be one of {', '.join(ADAPTERS)}, not {format!r}")
     plan = SearchPlan.resolve(options, translator.config, translator.vocabulary, is_document=True)
-    if plan.search.nbest > 1 or plan.details or plan.prefixes or plan.first_line != 1 or plan.split != "sentences":
+    has_many = options.get("nbest", 1) > 1
+    if has_many or plan.details or plan.prefixes or plan.first_line != 1 or plan.split != "sentences":
         raise InputError("a document needs a model that translates, and takes no nbest, details, prefixes or split")
     source, target = translator.config.data.languages or (None, None)
     [target] = target_languages([plan.target_tag]) if plan.target_tag else [target or options.get("to")]

@@ -9,36 +9,23 @@ from html.parser import HTMLParser
 from typing import NamedTuple
 
 from t2t_jax.base.languages import language_code
+from t2t_jax.translate.documents.elements import BLOCKS, BORDERS, EMPTY, names
 from t2t_jax.translate.formats.pieces import SPACE, Job, Kind, Piece, scan, translate_pieces, write
 
-
-def _names(names: str) -> frozenset[str]:
-    return frozenset(names.split())
-
-
-_BLOCKS = _names(
-    "address article aside blockquote body caption center colgroup dd details dialog dir div dl dt fieldset figcaption "
-    "figure footer form h1 h2 h3 h4 h5 h6 head header hgroup hr html legend li main menu nav ol p pre search section "
-    "summary table tbody td tfoot th thead tr ul xmp"
-)
-_WALLS = _BLOCKS | _names(
-    "audio button canvas datalist iframe link meta noscript object optgroup option rp rt script select style template "
-    "textarea title video"
-)
-_EMPTY = _names("area base br col embed hr img input link meta param source track wbr")
-_NOT_PROSE = _names("code iframe kbd math pre samp script style svg textarea tt var xmp")
+_WALLS = BORDERS | names("canvas datalist dir iframe link menu meta object rp rt script search style template xmp")
+_NOT_PROSE = names("code iframe kbd math pre samp script style svg textarea tt var xmp")
 _ENDED_BY = {  # the start tags that end an element whose own end tag is optional
-    "p": _BLOCKS,
-    "li": _names("li"),
-    "head": _names("body"),
-    "option": _names("option optgroup"),
-    "tr": _names("tr tbody tfoot"),
-    **dict.fromkeys(("dt", "dd"), _names("dt dd")),
-    **dict.fromkeys(("td", "th"), _names("td th tr tbody tfoot")),
-    **dict.fromkeys(("caption", "thead", "tbody"), _names("thead tbody tfoot")),
+    "p": BLOCKS | names("dir menu search xmp"),
+    "li": names("li"),
+    "head": names("body"),
+    "option": names("option optgroup"),
+    "tr": names("tr tbody tfoot"),
+    **dict.fromkeys(("dt", "dd"), names("dt dd")),
+    **dict.fromkeys(("td", "th"), names("td th tr tbody tfoot")),
+    **dict.fromkeys(("caption", "thead", "tbody"), names("thead tbody tfoot")),
 }
-_PROSE_ATTRIBUTES = _names("alt title placeholder label aria-label aria-description")
-_PROSE_METADATA = _names("description og:title og:description twitter:title twitter:description")
+_PROSE_ATTRIBUTES = names("alt title placeholder label aria-label aria-description")
+_PROSE_METADATA = names("description og:title og:description twitter:title twitter:description")
 
 TEMPLATE = r"\{\{[^{}]{0,500}+\}\}|\{%[^{}]{0,500}%\}"  # of Jinja, Liquid, Hugo and their like
 _IN_TEXT = re.compile(rf"(?P<wrap>(?<![ \t])[ \t]*+\n[ \t\n]*+)|{TEMPLATE}")
@@ -75,7 +62,7 @@ class _Tokenizer(HTMLParser):
         self.found.append((column, _Token(type, name, {key: value or "" for key, value in attributes or ()}, line)))
 
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
-        self.note("empty" if tag in _EMPTY else "start", tag, attrs)
+        self.note("empty" if tag in EMPTY else "start", tag, attrs)
 
     def handle_startendtag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
         self.note("empty", tag, attrs)
@@ -174,16 +161,16 @@ class Page:
         return self._is_copying() or is_marked or _is_foreign(tag, self._job)
 
     def _with_translated_attributes(self, tag: _Token) -> str:
-        names, given = set(_PROSE_ATTRIBUTES), tag.attributes
+        prose, given = set(_PROSE_ATTRIBUTES), tag.attributes
         if tag.name == "meta" and (given.get("name") or given.get("property", "")).lower() in _PROSE_METADATA:
-            names.add("content")
+            prose.add("content")
         if tag.name == "input" and given.get("type", "").lower() in ("submit", "button", "reset"):
-            names.add("value")
+            prose.add("value")
 
         def translate(value: str) -> str:
             return write(translate_pieces(_text_pieces(value), tag.line, self._job), _escape)
 
-        return _with_attributes(tag, dict.fromkeys(names & given.keys(), translate))
+        return _with_attributes(tag, dict.fromkeys(prose & given.keys(), translate))
 
 
 def _text_pieces(source: str) -> list[Piece]:

@@ -28,6 +28,7 @@ _EXTENSION = re.compile(  # what common renderers add to a paragraph's syntax
     rf"""
     (?P<WALL> \A\[(?:[ xX]|![A-Z]+|TOC)\](?!\S)                 # a task's box, an alert, a table of contents
       | ^(?::::|!!!).* | ^:[ ]                                  # an admonition, a definition
+      | ^\[[^\[\]\n]{{1,200}}+\]:[ ]++[^\s/\#]*+[/\#]\S*+(?:[ ]++["'(].*)?$   # a link's target, right after a paragraph
       | \{{[\#:.][^{{}}\n]{{0,200}}+\}} )                       # attributes
   | (?P<GAP> \[\^[^\s\[\]]{{1,100}}+\](?!\() )                  # a footnote's mark
   | (?P<WORD> \[\[[^\[\]\n]{{1,200}}+\]\](?![(\[])              # a wiki's link

@@ -12,13 +12,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from t2t_jax.base.errors import InputError
-from t2t_jax.translate.sentences import UNSPACED_LETTERS, WIDE_PUNCTUATION
+from t2t_jax.translate.documents.protected import NUMBERED_TAG, has_letters
+from t2t_jax.translate.sentences import UNSPACED
 
 log = logging.getLogger(__name__)
 
-_TAG = r"</?g\d+>|<x\d+/>"
+_TAG = NUMBERED_TAG.pattern
 _LIKE_A_TAG = r"</?[A-Za-z][^<>]{0,200}>"
-_UNSPACED = f"[{UNSPACED_LETTERS}{WIDE_PUNCTUATION}]"
 _SENTENCE_END = re.compile(r"""(?:\w{4}\.|[!?。！？])["'”’)]?$""")  # A shorter word may be "Mrs."
 _CONTROLS = re.compile("[\0-\x08\n-\x1f\x85\u2028\u2029]+")
 
@@ -63,7 +63,7 @@ class Piece(NamedTuple):
 
     @property
     def is_prose(self) -> bool:
-        return any(map(str.isalpha, self.text))
+        return has_letters(self.text)
 
 
 SPACE = Piece(Kind.TEXT, "", " ")  # follows a line break, to part the words beside it
@@ -165,7 +165,7 @@ def _translate_run(run: Sequence[Piece], line: int, job: Job) -> Sequence[Piece]
     first, *_, last = [index for index, unit in enumerate(units) if _is_in_sentence(unit)] * 2
     before, after = (list(itertools.chain(*edge)) for edge in (units[:first], units[last + 1 :]))
     wrapped, markup, wraps = _with_tags(units[first : last + 1])
-    spaced = re.sub(f"(?<={_UNSPACED})\n(?={_UNSPACED})", "", wrapped).replace("\n", " ")
+    spaced = re.sub(f"(?<={UNSPACED})\n(?={UNSPACED})", "", wrapped).replace("\n", " ")
     segment = spaced.strip()
     line += _count_lines(before)
     translation = _CONTROLS.sub(" ", job.translate(segment, line)).strip()
