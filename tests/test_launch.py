@@ -331,7 +331,9 @@ def test_gpu_script_refuses_an_environment_whose_cuda_the_machine_cannot_run(clo
     assert "needs the cuda12 extra" in cloud.launch("gpu.sh", "--venv", venv, *TRAIN, status=2)
 
 
-@pytest.mark.parametrize(("machine", "extras"), [(None, "export"), ("new", "cuda,export"), ("V100", "cuda12,export")])
+@pytest.mark.parametrize(
+    ("machine", "extras"), [(None, "export,hub"), ("new", "cuda,export,hub"), ("V100", "cuda12,export,hub")]
+)
 def test_benchmarks_pick_the_same_extra(cloud, machine, extras):
     checkout = cloud.folder / "checkout"
     shutil.copytree(LAUNCH, checkout / "launch")

@@ -66,15 +66,18 @@ class Case:
             changed = {i: text for i, text in changed.items() if text != pieces.texts[i] and pieces.can_spell(text)}
             return Variants(np.array(list(changed)), pieces.spell(list(changed.values()), side), len(pieces.texts))
 
-        self._is_partial = pieces.is_partial
+        self._is_partial, self._is_space = pieces.is_partial, np.array(pieces.texts) == " "
         self._source = [variants("source", change) for change in (str.upper, _title, str.lower)]
         self._target = variants("target", str.upper)
 
     def __call__(self, pairs: Pairs, chosen: np.ndarray, chance: Chance) -> PairEdits:
         for side in pairs:  # a letter that is spelled in bytes would keep its case
             chosen = chosen[side.take(chosen).sums(self._is_partial) == 0]
-        source = [each.edits(pairs[0], chosen[i::3], 1.0, chance) for i, each in enumerate(self._source)]
-        return Edits.together(source), self._target.edits(pairs[1], chosen[0::3], 1.0, chance)
+        upper, title, lower = (chosen[third::3] for third in range(3))
+        title = title[pairs[0].take(title).sums(self._is_space) == 0]  # so would a word whose space is a piece
+        thirds = zip(self._source, (upper, title, lower), strict=True)
+        source = [variants.edits(pairs[0], third, 1.0, chance) for variants, third in thirds]
+        return Edits.together(source), self._target.edits(pairs[1], upper, 1.0, chance)
 
 
 def _title(text: str) -> str:
