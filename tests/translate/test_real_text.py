@@ -352,9 +352,9 @@ def test_a_faulty_glossary_names_its_line(make, tmp_path, caplog):
 
 @pytest.mark.slow
 def test_a_trained_models_own_attention_places_tags_and_terms(translator):
-    lines = ["The small <b>dog</b> has seen the sisters.", "THE KING CAN HEAR THE <i>HORSE</i>."]
+    lines = ["The small <b>dog</b> has seen the sisters.", "THE KING CAN <i>HEAR</i> THE HORSE."]
     first, second = translator.translate(lines, glossary={"sisters": "Nonnen"})
-    assert "<b>Hund</b>" in first and "Nonnen" in first and second == "DER KÖNIG KANN DAS <i>PFERD</i> HÖREN."
+    assert "<b>Hund</b>" in first and "Nonnen" in first and second == "DER KÖNIG KANN DAS PFERD <i>HÖREN</i>."
 
 
 @pytest.mark.slow
