@@ -101,7 +101,7 @@ def test_info_reads_a_preset_and_a_model(cli, trained):
 
 def test_an_interrupted_output_never_looks_complete(cli, trained, tmp_path, monkeypatch):
     def encode(self, sentences, side="source"):
-        if list(sentences) == ["Stop"]:
+        if "stop" in map(str.lower, sentences):
             [partial] = set(tmp_path.iterdir()) - {tmp_path / "in", tmp_path / "out"}
             assert partial.read_text().startswith("1\n")
             raise KeyboardInterrupt

@@ -8,6 +8,10 @@ class InputError(ValueError):
     """A problem that the user can fix. The command line prints the message alone and exits with 2."""
 
 
+class Diverged(InputError):
+    """Training has ruined the weights, and would again with the same settings."""
+
+
 def require(module: str, extra: str) -> ModuleType:
     """Imports an optional dependency, or names the extra that brings it."""
     try:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax
 
 from t2t_jax.base import files
-from t2t_jax.base.errors import InputError
+from t2t_jax.base.errors import Diverged, InputError
 from t2t_jax.config import Config, Role, own_settings, roles, settings_with
 from t2t_jax.config.auto import chosen_keys
 from t2t_jax.data import sources
@@ -25,7 +25,6 @@ from t2t_jax.tools.report.runs import Recipe, read_run, recipe_of, stored_recipe
 from t2t_jax.tools.report.seeds import Group, check_metric, compare_groups
 from t2t_jax.tools.table3 import TABLE3, table3_configs
 from t2t_jax.tools.variations import combinations, describe_settings, folder_name, short_hash, with_preset_values
-from t2t_jax.training.divergence import Diverged
 from t2t_jax.training.run import Run, resolve, with_data, with_manifest
 from t2t_jax.training.step import Custom
 from t2t_jax.training.train import prepare_run, train

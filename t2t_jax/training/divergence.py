@@ -3,7 +3,7 @@
 import math
 from typing import Any, NoReturn
 
-from t2t_jax.base.errors import InputError
+from t2t_jax.base.errors import Diverged
 from t2t_jax.store.checkpoints import Checkpoints
 from t2t_jax.training.monitor import Progress
 from t2t_jax.training.run import Run
@@ -12,10 +12,6 @@ from t2t_jax.training.run import Run
 # An untrained model's can be twice the uniform one, since tied embeddings make it predict its own input.
 TRAINING_FACTOR = 2
 VALIDATION_FACTOR = 10  # a model that overfits is sure of itself, and wrong
-
-
-class Diverged(InputError):
-    """Training has ruined the weights, and would again with the same settings."""
 
 
 class Divergence:

@@ -68,5 +68,7 @@ def test_the_gradients_show_a_broken_kernel_in_the_whole_step(monkeypatch, fault
 def test_a_wrong_loss_and_a_wrong_cache_are_caught(monkeypatch):
     monkeypatch.setattr(projected_loss, "smoothed_loss", lambda nll, *_: 1.1 * nll)
     monkeypatch.setattr(transformer, "claim_slots", lambda *args: ~cache.claim_slots(*args))
-    comparison = numerics.Comparison(settle_for_devices(t2t_jax.load_config("demo", [*SETTINGS, "model.d_ff=20"])))
+    comparison = numerics.Comparison(
+        settle_for_devices(t2t_jax.load_config("demo", [*SETTINGS, "model.d_ff=20", "decode.search=exact"]))
+    )
     assert failed(comparison.loss_and_gradients() + comparison.search()) == ["loss", "gradients", "search"]

@@ -11,6 +11,7 @@ import pytest
 import t2t_jax
 from t2t_jax import InputError, load_config
 from t2t_jax.base import files
+from t2t_jax.base.errors import Diverged
 from t2t_jax.model.cost import count_parameters
 from t2t_jax.store.lock import locked
 from t2t_jax.store.work_folder import WorkFolder
@@ -18,7 +19,6 @@ from t2t_jax.tools import sweep
 from t2t_jax.tools.report import summarize
 from t2t_jax.tools.table3 import TABLE3, table3_configs
 from t2t_jax.tools.variations import folder_name, parse_variations, with_preset_values
-from t2t_jax.training.divergence import Diverged
 from t2t_jax.training.run import resolve
 from tests.support import tiny_command, tiny_config, write_corpus
 from tests.training.accidents import signal_before
