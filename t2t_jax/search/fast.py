@@ -12,10 +12,10 @@ from t2t_jax.search.search import LiveRows, Position, State, StepLiveFn
 from t2t_jax.search.top_k import Extensions, best_extensions_of_rows
 
 # A hypothesis is hopeless if
-MARGIN = 1.5  # its log-probability is this far below the best live one's,
+MARGIN = 1.0  # its log-probability is this far below the best live one's,
 TOKENS_APART = 10  # or it parted from that one more than this many tokens ago, and has not overtaken it,
 SAME_ENDING = 3  # or it ends in this many tokens of a better one, since the two would go on alike.
-LIVE_SHARE = 0.55  # about how much of a beam that leaves
+LIVE_SHARE = 0.45  # about how much of a beam that leaves
 
 
 def drops_hypotheses(beam_size: int, nbest: int) -> bool:
@@ -71,8 +71,11 @@ class LiveSearch(FastSearch):
         offsets = jnp.where(is_live, beams.log_probs - rows.spread(jax.nn.logsumexp(logits, axis=-1)), -jnp.inf)
         prefix = None if beams.prefix is None else beams.prefix[rows.sentences]
         positions = jnp.broadcast_to(position, beams.done.shape)[rows.sentences]
-        logits = self.restrict(logits[:, None], positions, prefix)[:, 0]
-        return best_extensions_of_rows(logits, rows.row_of, offsets, 2 * self.beam_size), model_state
+        # `min_length` is applied to the best extensions alone, which spares a CPU a copy of all the logits.
+        logits = dataclasses.replace(self, min_length=0).restrict(logits[:, None], positions, prefix)[:, 0]
+        best = best_extensions_of_rows(logits, rows.row_of, offsets, 2 * self.beam_size)
+        ends_too_early = (best.tokens == self.eos_id) & (jnp.reshape(position, (-1, 1)) < self.min_length)
+        return best._replace(log_probs=jnp.where(ends_too_early, -jnp.inf, best.log_probs)), model_state
 
 
 def _is_hopeless(beams: Beams, position: Position) -> Bool[Array, "B W"]:

@@ -18,7 +18,8 @@ from t2t_jax.model.transformer import Transformer
 from t2t_jax.training.attention_choice import choose_attention
 
 log = logging.getLogger(__name__)
-CPU_MEMORY = 6 << 30  # what a CPU, which reports none, is taken to have
+# A CPU reports no memory, and gains nothing from larger micro-batches. Its heap may keep several times this much.
+CPU_ACTIVATION_BYTES = 1 << 30
 USABLE_MEMORY = 0.9  # the rest is left for validation, checkpoints on their way out, and gaps between arrays
 
 
@@ -64,7 +65,8 @@ def choose_layout(config: Config, vocab_size: int, devices: int, memory: int | N
     if config.train.micro_batch_tokens:
         most_rows = config.train.micro_batch_tokens // max(config.data.row_lengths)
     else:
-        free = USABLE_MEMORY * (memory or CPU_MEMORY) - parameter_bytes(config, vocab_size, devices)
+        parameters = parameter_bytes(config, vocab_size, devices)
+        free = USABLE_MEMORY * memory - parameters if memory else CPU_ACTIVATION_BYTES
         most_rows = int(free // activation_bytes(config, vocab_size, platform))
     rows = math.ceil(config.rows_per_update / devices)
     micro_batches = math.ceil(rows / max(1, most_rows))

@@ -12,21 +12,22 @@ from t2t_jax import __version__
 from t2t_jax.model.cost import count_parameters, update_flops
 from t2t_jax.training.monitor import Monitor
 from t2t_jax.training.run import Run
-from t2t_jax.training.selection import FinalModel, validate_weights, with_alpha
+from t2t_jax.training.selection import FinalModel, with_alpha
 from t2t_jax.training.validation import score_test_set
 from t2t_jax.translate.translator import Translator
 
 LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "sentencepiece", "sacrebleu")
 
 
-def collect_results(run: Run, monitor: Monitor, final: FinalModel, alpha: float | None, test: bool) -> dict[str, Any]:
-    """Scores the model as it is stored: on validation, and unless `test` is false on the test sets.
+def collect_results(
+    run: Run, monitor: Monitor, final: FinalModel, alpha: float | None, valid: dict[str, float] | None, test: bool
+) -> dict[str, Any]:
+    """Scores the model as it is stored on the test sets, unless `test` is false. All hosts must call it.
 
-    `alpha` is the length penalty that was chosen for it, if one was. All hosts must call it.
+    `alpha` is the length penalty that was chosen for it, if one was, and `valid` has its validation figures.
     """
     translator = Translator(with_alpha(run.config, alpha), run.data.vocabulary, final.params, run.custom.model)
     progress, test_sets, record = monitor.progress, run.data.sets("test") if test else [], run.record()
-    valid = validate_weights(run, final.params, monitor.signals, alpha) if run.data.sets("valid") else None
     scored = {each.name: score_test_set(translator, run, each, monitor.signals) for each in test_sets}
     return {
         "valid": valid,

@@ -140,6 +140,18 @@ def choose_final_model(run: Run, selection: Selection, signals: Signals) -> Fina
     return chosen
 
 
+def validate_final_model(
+    run: Run, selection: Selection, final: FinalModel, signals: Signals, alpha: float | None
+) -> dict[str, float] | None:
+    """Its figures with the chosen length penalty, if there is a validation set. All hosts must call it."""
+    if not run.data.sets("valid"):
+        return None
+    match final.steps:
+        case [step] if alpha is None and step > run.first_step and step in selection.figures:
+            return selection.figures[step]  # the loop has just validated these weights, with this config
+    return validate_weights(run, final.params, signals, alpha)
+
+
 def with_alpha(config: Config, alpha: float | None) -> Config:
     """`config` with the length penalty that was chosen for the model, if one was."""
     return config if alpha is None else config.replace({"decode.alpha": alpha})

@@ -29,7 +29,7 @@ from t2t_jax.training.objective import Objective
 from t2t_jax.training.results import collect_results
 from t2t_jax.training.resuming import announce_changes, check_resume
 from t2t_jax.training.run import Run, resolve, with_data, with_manifest
-from t2t_jax.training.selection import FinalModel, choose_final_model, with_alpha
+from t2t_jax.training.selection import FinalModel, choose_final_model, validate_final_model, with_alpha
 from t2t_jax.training.step import Custom
 from t2t_jax.training.validation import warn_of_long_sources
 
@@ -154,7 +154,8 @@ def train(
         as_used = with_alpha(run.config, alpha)
         parallel.on_first_host(work.check_lock)
         parallel.on_first_host(lambda: save_model(work.model, as_used, run.data.vocabulary, final.params))
-        results = collect_results(run, monitor, final, alpha, test)
+        valid = validate_final_model(run, selection, final, monitor.signals, alpha)
+        results = collect_results(run, monitor, final, alpha, valid, test)
         parallel.on_first_host(lambda: work.remove_outputs(but=results["outputs"]))
         parallel.on_first_host(lambda: files.write_json(work.results, results))
         monitor.signals.check()

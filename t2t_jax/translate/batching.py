@@ -119,16 +119,24 @@ def _search_in_queues(
 
 
 def plan_queues(search: Search, lengths: Mapping[int, int], padded_prefix: int, capacity: Capacity) -> list[Queue]:
-    """The queues for sentences with these indices and lengths."""
+    """The queues for sentences with these indices and lengths, the one with the most tokens first.
+
+    A pool runs part empty at the end of each queue. So there are as few as give every worker equally many tokens.
+    """
     order, queues = sorted(lengths, key=lambda index: -lengths[index]), []
+    tokens = np.cumsum([lengths[index] for index in order])
+    worker_of = dict(zip(order, (tokens - 1) * capacity.workers // tokens[-1], strict=True))
     for length, group in itertools.groupby(order, key=lambda index: queue_length(lengths[index])):
-        pool, indices = pool_shape(search, length, padded_prefix, capacity), list(group)
-        # Equal shares. Every worker gets one, if it can fill its pool.
+        pool, shares = pool_shape(search, length, padded_prefix, capacity), list[list[int]]()
         at_once = pool.slots * capacity.devices
-        workers = min(capacity.workers, max(1, len(indices) // at_once))
-        shares = workers * math.ceil(len(indices) / (workers * at_once * QUEUE_GROUPS))
-        queues += [Queue(indices[first::shares], length, pool) for first in range(shares)]
-    return queues
+        for _, of_one_worker in itertools.groupby(group, key=worker_of.get):
+            shares.append(list(of_one_worker))
+            if len(shares) > 1 and min(map(len, shares[-2:])) < at_once:  # too few to fill a pool
+                shares[-2:] = [shares[-2] + shares[-1]]
+        for share in shares:
+            launches = math.ceil(len(share) / (at_once * QUEUE_GROUPS))
+            queues += [Queue(share[first::launches], length, pool) for first in range(launches)]
+    return sorted(queues, key=lambda queue: -sum(lengths[index] for index in queue.indices))
 
 
 def queue_length(length: int) -> int:

@@ -91,7 +91,9 @@ def _encode(search: Search, network: Network, rows: Rows) -> _Encoded:
 
 def _decoder(search: Search, network: Network, encoded: _Encoded, room: int) -> Decoder:
     """All the models and any constraint as one decoder, with room for this many steps."""
-    one_decoder = live_decoder if _is_live(search, network) else functools.partial(model_decoder, width=search.width)
+    one_decoder = (
+        live_decoder if _steps_live(search, network) else functools.partial(model_decoder, width=search.width)
+    )
     decoder = combine(
         [
             one_decoder(model, weights, cache.grow(room), absent_ids=network.absent_ids)
@@ -103,7 +105,7 @@ def _decoder(search: Search, network: Network, encoded: _Encoded, room: int) -> 
     return search.constraint.apply(decoder, encoded.rows.word_counts[:, None].repeat(search.width, axis=1))
 
 
-def _is_live(search: Search, network: Network) -> bool:
+def _steps_live(search: Search, network: Network) -> bool:
     """Whether the models are to compute only the hypotheses that a fast search keeps."""
     if search.decode.search != "fast" or search.sampling or search.constraint:
         return False
@@ -121,7 +123,7 @@ def _beam_search(search: Search, network: Network, decoder: Decoder, rows: Rows,
         "penalty": length_penalty if search.decode.length_penalty == "paper" else power_penalty,
         "nbest": search.nbest,
     }
-    if _is_live(search, network):
+    if _steps_live(search, network):
         return LiveSearch(**settings)
     return FastSearch(**settings) if search.decode.search == "fast" else BeamSearch(**settings)
 

@@ -113,6 +113,23 @@ def test_the_fast_search_drops_hopeless_hypotheses_and_stops_once_none_could_win
     assert (fast.scores < exact.scores).any()
 
 
+@pytest.mark.parametrize(
+    ("lengths", "workers", "expected"),
+    [
+        ([40] * 50 + [20] * 300, 2, [(32, 200), (64, 50), (32, 100)]),
+        ([40] * 50 + [20] * 300, 1, [(32, 300), (64, 50)]),
+        ([40] * 50 + [20] * 110, 2, [(32, 110), (64, 50)]),  # five more would even it out, but not fill a pool
+        ([20] * 40, 4, [(32, 40)]),
+        ([20] * 3000, 2, [(32, 750)] * 4),  # a queue holds 1,024
+    ],
+)
+def test_workers_get_equally_many_tokens_in_few_queues(lengths, workers, expected):
+    capacity = batching.Capacity(devices=1, on_cpu=True, workers=workers, sentences=32)
+    queues = batching.plan_queues(Search(t2t_jax.DecodeConfig(), eos_id=EOS), dict(enumerate(lengths)), 0, capacity)
+    assert [(queue.length, len(queue.indices)) for queue in queues] == expected
+    assert sorted(index for queue in queues for index in queue.indices) == list(range(len(lengths)))
+
+
 def rows_computed(shape, steps):
     """What a pool computes for sentences whose searches take these numbers of steps."""
     calls = []

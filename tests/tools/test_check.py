@@ -9,6 +9,7 @@ from t2t_jax.model import cache, transformer
 from t2t_jax.tools.check import describe, numerics, speed
 from t2t_jax.training import loss_scale
 from t2t_jax.training.layout import settle_for_devices
+from t2t_jax.translate import live_step
 from tests import cudnn
 from tests.support import TINY
 
@@ -72,3 +73,10 @@ def test_a_wrong_loss_and_a_wrong_cache_are_caught(monkeypatch):
         settle_for_devices(t2t_jax.load_config("demo", [*SETTINGS, "model.d_ff=20", "decode.search=exact"]))
     )
     assert failed(comparison.loss_and_gradients() + comparison.search()) == ["loss", "gradients", "search"]
+
+
+@pytest.mark.slow
+def test_a_wrong_cache_of_the_fast_search_is_caught(monkeypatch):
+    monkeypatch.setattr(live_step, "Places", lambda rows, slots: cache.Places(rows, 0 * slots))
+    config = t2t_jax.load_config("demo", [*SETTINGS, "model.d_ff=28", "decode.search=fast"])
+    assert failed(numerics.Comparison(settle_for_devices(config)).search()) == ["search"]

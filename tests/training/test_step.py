@@ -12,6 +12,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 import t2t_jax
 from t2t_jax import Batch, Config, cross_entropy, init_state, load_config, pad, train_step
 from t2t_jax.devices import parallel
+from t2t_jax.model.cost import activation_bytes
 from t2t_jax.training.layout import choose_layout
 from t2t_jax.training.optimizer import clip_and_freeze, make_schedule
 from t2t_jax.training.step import build_training
@@ -139,6 +140,14 @@ def test_a_paper_preset_keeps_its_update_on_one_small_gpu_or_64_chips(preset):
     assert small.micro_batches > 1 and 96 <= small.device_rows < 96 + small.micro_batches
     assert pod == (1, 2)
     assert choose_layout(config.replace({"train.micro_batch_tokens": 1024}), 37_000, 8, None) == (3, 4)
+
+
+@pytest.mark.parametrize("preset", ["base_ende", "big_ende"])
+def test_on_a_cpu_a_micro_batch_keeps_at_most_a_gigabyte_and_a_small_model_needs_only_one(preset):
+    config = load_config(preset, ["model.dtype=float32"])
+    layout = choose_layout(config, 37_000, 1, None, "cpu")
+    assert 2**29 < layout.micro_rows * activation_bytes(config, 37_000, "cpu") <= 2**30
+    assert choose_layout(load_config("multi30k_long"), 6000, 1, None, "cpu").micro_batches == 1
 
 
 def test_a_wrong_argument_is_named():
