@@ -13,8 +13,8 @@ from t2t_jax.search.top_k import Extensions, best_extensions_of_rows
 
 # A hypothesis is hopeless if
 MARGIN = 1.0  # its log-probability is this far below the best live one's,
-TOKENS_APART = 10  # or it parted from that one more than this many tokens ago, and has not overtaken it,
-SAME_ENDING = 3  # or it ends in this many tokens of a better one, since the two would go on alike.
+SAME_ENDING = 3  # or it ends in this many tokens of a better one, since the two would go on alike,
+STEPS_APART = 3  # or it and the better ones have together been apart from the best for this many steps times W.
 LIVE_SHARE = 0.45  # about how much of a beam that leaves
 
 
@@ -59,10 +59,9 @@ class LiveSearch(FastSearch):
     def state_size(self, room: int) -> int:
         """The state keeps only what live hypotheses descend from.
 
-        That is a slot a step for the best one, and for each other at most `TOKENS_APART`, this step's included.
+        That is a slot a step for the best one, those in which the others have been apart from it, and this step's.
         """
-        tokens = room + (self.beam_size - 1) * min(room, TOKENS_APART)
-        return math.ceil(tokens / self.beam_size)
+        return math.ceil(room / self.beam_size) + STEPS_APART + 1
 
     def extend(self, position: Position, beams: Beams) -> tuple[Extensions, State]:
         is_live = _is_live(beams)
@@ -82,10 +81,12 @@ def _is_hopeless(beams: Beams, position: Position) -> Bool[Array, "B W"]:
     """For hypotheses that come best first, with their last tokens at `position`."""
     ids, position = beams.ids, jnp.reshape(position, (-1, 1, 1))
     is_far_behind = beams.log_probs < beams.log_probs[:, :1] - MARGIN
-    parted_long_ago = ((ids != ids[:, :1]) & (jnp.arange(ids.shape[2]) <= position - TOKENS_APART)).any(axis=2)
     endings = jnp.take_along_axis(ids, jnp.maximum(position - jnp.arange(SAME_ENDING), 0), axis=2, mode="clip")
     ends_like_a_better = jnp.tril((endings[:, :, None] == endings[:, None]).all(axis=3), k=-1).any(axis=2)
-    return is_far_behind | parted_long_ago | ends_like_a_better
+    is_dropped = is_far_behind | ends_like_a_better
+    steps_apart = jnp.where(ids != ids[:, :1], position - jnp.arange(ids.shape[2]), 0).max(axis=2)
+    steps_apart = jnp.where(is_dropped, 0, steps_apart)
+    return is_dropped | ((steps_apart > 0) & (jnp.cumsum(steps_apart, axis=1) > STEPS_APART * ids.shape[1]))
 
 
 def _is_live(beams: Beams) -> Bool[Array, "B W"]:

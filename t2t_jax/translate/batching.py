@@ -27,6 +27,7 @@ CPU_SENTENCES, ACCELERATOR_SENTENCES = 32, 128  # the most that each device work
 CPU_WORKERS = 4  # the most programs that run at once, each with a cache of its own
 CPU_POOL_TOKENS, ACCELERATOR_POOL_TOKENS = 8192, 32_768  # the most source tokens times hypotheses in a pool
 CPU_TOKENS_A_CHANNEL = 32  # A narrow model's weights are quick to read, so a smaller pool, which drains sooner, serves.
+NARROW = 128  # Up to this d_model, reading the cache is so much of a CPU's step that a pool gets less room.
 SHORTEST_QUEUE_LENGTH = 32  # A queue's sources are padded to this, or to twice this, and so on.
 QUEUE_GROUPS = 32  # A queue holds this many times as many sentences as its pool.
 BATCH_TOKENS = 8192  # the most source tokens times hypotheses in a plain batch, on each device
@@ -49,10 +50,10 @@ class Capacity(NamedTuple):
     """How much the devices take on at once. The defaults are an accelerator's."""
 
     devices: int
-    on_cpu: bool = False
     workers: int = 1  # programs that run at once
     sentences: int = ACCELERATOR_SENTENCES
     pool_tokens: int = ACCELERATOR_POOL_TOKENS
+    room_ratio: float | None = None  # the steps that a pool has room for, over its sources' length; None is all
 
     @classmethod
     def of(cls, network: Network, sentence_count: int) -> "Capacity":
@@ -61,10 +62,10 @@ class Capacity(NamedTuple):
         if network.mesh.devices[0].platform == "cpu":
             d_model = max(model.config.d_model for model, _ in network.members())
             capacity = capacity._replace(
-                on_cpu=True,
                 workers=min(os.cpu_count() or 1, CPU_WORKERS),  # one step is too small to keep several cores busy
                 sentences=CPU_SENTENCES,
-                pool_tokens=min(CPU_POOL_TOKENS, CPU_TOKENS_A_CHANNEL * max(128, d_model)),
+                pool_tokens=min(CPU_POOL_TOKENS, CPU_TOKENS_A_CHANNEL * max(NARROW, d_model)),
+                room_ratio=1.5 if d_model <= NARROW else 2,
             )
         return capacity._replace(sentences=1) if sentence_count <= 2 * capacity.devices else capacity
 
@@ -149,8 +150,8 @@ def pool_shape(search: Search, length: int, padded_prefix: int, capacity: Capaci
     slots = max(1, min(capacity.sentences, capacity.pool_tokens // ((length + padded_prefix) * search.width)))
     refill = math.gcd(slots, max(1, slots // 32))
     room = length + search.decode.max_extra_length
-    if capacity.on_cpu and not search.constraint:  # Every step reads all the room, and few translations need more.
-        room = min(room, length + length // 2)
+    if capacity.room_ratio and not search.constraint:  # Every step reads all the room, and few translations need more.
+        room = min(room, int(capacity.room_ratio * length))
     return PoolShape(slots, refill, room + padded_prefix)
 
 

@@ -91,9 +91,7 @@ def _encode(search: Search, network: Network, rows: Rows) -> _Encoded:
 
 def _decoder(search: Search, network: Network, encoded: _Encoded, room: int) -> Decoder:
     """All the models and any constraint as one decoder, with room for this many steps."""
-    one_decoder = (
-        live_decoder if _steps_live(search, network) else functools.partial(model_decoder, width=search.width)
-    )
+    one_decoder = live_decoder if _steps_live(search, network) else functools.partial(model_decoder, width=search.width)
     decoder = combine(
         [
             one_decoder(model, weights, cache.grow(room), absent_ids=network.absent_ids)
