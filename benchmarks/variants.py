@@ -25,7 +25,7 @@ VARIANTS = {
     "gqa": ["model.num_kv_heads=1"],
     "untied": ["model.tie_embeddings=false"],
 }
-ROUNDS = 5
+ROUNDS = 3
 
 
 def update_times(configs: dict[str, t2t_jax.Config]) -> dict[str, float]:

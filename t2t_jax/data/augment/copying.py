@@ -15,7 +15,7 @@ from t2t_jax.data.terms import STAND_INS, annotate
 from t2t_jax.data.vocab import Side
 
 log = logging.getLogger(__name__)
-PLACES_A_PAIR = 1.3  # on average
+PLACES_A_PAIR = 2.2  # on average. Many changes in few pairs cost clean text less than few in many
 COMMON_COUNT = 1000  # in the sample. A commoner word is less often a place, so that few are articles and the like
 PHRASE_RATE = 0.45  # how often a place takes in the word before it, if that comes before it on both sides
 NAME_RATE = 0.7  # of the copies, where both sides have one script. Between two, a name is transliterated

@@ -10,7 +10,7 @@ from t2t_jax.data.augment.ragged import NO_EDITS, Edits, PairEdits, Pairs, Ragge
 from t2t_jax.data.order import Chance
 from t2t_jax.data.vocab import SPACE, Side
 
-TYPO_RATE = 0.2  # of the tokens with two letters or more and no capital, in a source that gets typos
+TYPO_RATE = 0.35  # of the tokens with two letters or more and no capital, in a source that gets typos
 MISSPELLINGS = 50_000  # made once, since tokenising is slow
 _LETTER = re.compile(r"[^\W\d_]")
 

@@ -16,7 +16,7 @@ from t2t_jax.data.terms import annotate
 from t2t_jax.data.vocab import Vocabulary
 
 # The share of the pairs that gets each. None gets two, or a name that must be copied could be misspelt.
-SHARES = {"copies": 0.3, "terms": 0.08, "typos": 0.3, "case": 0.06}
+SHARES = {"copies": 0.15, "terms": 0.08, "typos": 0.15, "case": 0.06}
 REVERSIBLE = ("copies",)  # the others would make bad targets, were the sides to change places
 SAMPLE_PAIRS, SAMPLE_TOKENS = 30_000, 500_000  # the most that words and their translations are learnt from
 Change = Callable[[Pairs, np.ndarray, Chance], PairEdits]
