@@ -10,7 +10,6 @@ from pathlib import Path
 
 import t2t_jax
 from t2t_jax.cli.process import keep_heap
-from t2t_jax.model.cost import count_parameters
 from t2t_jax.tools.check.speed import Rehearsal
 from t2t_jax.tools.report.runs import read_run
 from t2t_jax.tools.report.seeds import Group, compare_groups
@@ -56,11 +55,13 @@ def main() -> None:
         [row] = t2t_jax.sweep(config, args.workdir / name, seeds=args.seeds, data_dir=args.data_dir)["rows"]
         groups.append(Group(name, [read_run(Path(folder)) for folder in row["runs"]]))
     times = update_times(configs)
-    for row in compare_groups(groups, "valid_bleu")["rows"]:
-        name, mean, std = row["name"], row["mean"], row["std"]
-        parameters = count_parameters(t2t_jax.Transformer(configs[name].model, configs[name].vocab.size))
-        scores = ", ".join(f"{key} {mean[key]:.3f} ± {std[key]:.3f}" for key in ("valid_bleu", "valid_loss"))
-        print(f"{name}: {parameters:,} parameters, time {times[name]:.2f}, {scores}, p {row['p_value']}")
+    for name, (run, *_) in groups:
+        parameters, flops = run.results["parameters"], run.results["train_flops"]
+        print(f"{name}: {parameters:,} parameters, {flops / 1e12:.2f} TFLOP, time {times[name]:.2f}")
+    for metric in ("valid_bleu", "valid_loss"):
+        for row in compare_groups(groups, metric)["rows"]:
+            mark = ", stands out" if row["stands_out"] else ""
+            print(f"{row['name']}: {metric} {row['mean'][metric]:.3f} ± {row['std'][metric]:.3f}{mark}")
 
 
 if __name__ == "__main__":
