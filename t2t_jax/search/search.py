@@ -117,10 +117,10 @@ def restrict(
 ) -> Float[Array, "B W V"]:
     """Sets the logits of tokens that may not come next to -inf."""
     ids, position = jnp.arange(logits.shape[-1]), jnp.reshape(position, (-1, 1, 1))
-    is_banned: Any = np.isin(np.arange(logits.shape[-1]), banned_ids)
-    if min_length:
-        is_banned = is_banned | (ids == eos_id) & (position < min_length)
-    restricted = logits + jnp.where(is_banned, -jnp.inf, 0) if min_length or len(banned_ids) else logits
+    restricted = logits
+    if min_length or len(banned_ids):  # adding only zeros would still copy the logits
+        ends_too_early = (ids == eos_id) & (position < min_length)
+        restricted = logits + jnp.where(np.isin(np.arange(logits.shape[-1]), banned_ids) | ends_too_early, -jnp.inf, 0)
     if prefix is None or prefix.shape[1] == 0:
         return restricted
     is_next = jnp.arange(prefix.shape[1]) == position

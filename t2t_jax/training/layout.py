@@ -18,7 +18,7 @@ from t2t_jax.model.transformer import Transformer
 from t2t_jax.training.attention_choice import choose_attention
 
 log = logging.getLogger(__name__)
-# A CPU reports no memory, and gains nothing from larger micro-batches. Its heap may keep several times this much.
+# A CPU reports no memory, and gains little from larger micro-batches. Its heap may keep several times this much.
 CPU_ACTIVATION_BYTES = 1 << 30
 USABLE_MEMORY = 0.9  # the rest is left for validation, checkpoints on their way out, and gaps between arrays
 

@@ -128,8 +128,9 @@ def plan_queues(search: Search, lengths: Mapping[int, int], padded_prefix: int, 
     tokens = np.cumsum([lengths[index] for index in order])
     worker_of = dict(zip(order, (tokens - 1) * capacity.workers // tokens[-1], strict=True))
     for length, group in itertools.groupby(order, key=lambda index: queue_length(lengths[index])):
-        pool, shares = pool_shape(search, length, padded_prefix, capacity), list[list[int]]()
+        pool = pool_shape(search, length, padded_prefix, capacity)
         at_once = pool.slots * capacity.devices
+        shares: list[list[int]] = []
         for _, of_one_worker in itertools.groupby(group, key=worker_of.get):
             shares.append(list(of_one_worker))
             if len(shares) > 1 and min(map(len, shares[-2:])) < at_once:  # too few to fill a pool
