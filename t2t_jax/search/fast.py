@@ -12,10 +12,10 @@ from t2t_jax.search.search import LiveRows, Position, State, StepLiveFn
 from t2t_jax.search.top_k import Extensions, best_extensions_of_rows
 
 # A hypothesis is hopeless if
-MARGIN = 1.0  # its log-probability is this far below the best live one's,
+MARGIN = 1.5  # its log-probability is this far below the best live one's,
 SAME_ENDING = 3  # or it ends in this many tokens of a better one, since the two would go on alike,
 STEPS_APART = 3  # or it and the better ones have together been apart from the best for this many steps times W.
-LIVE_SHARE = 0.45  # about how much of a beam that leaves
+LIVE_SHARE = 0.55  # about how much of a beam that leaves
 
 
 def drops_hypotheses(beam_size: int, nbest: int) -> bool:

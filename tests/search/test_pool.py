@@ -107,7 +107,7 @@ def test_the_fast_search_drops_hopeless_hypotheses_and_stops_once_none_could_win
             ended = [(p / length_penalty(len(s), alpha), s) for p, s in grown if s[-1] == EOS or len(s) == limit]
             best, live = max([best, *ended]), [(p, s) for p, s in grown if s[-1] != EOS and len(s) < limit][:2]
             endings = [s[-3:] for _, s in live]
-            live = [(p, s) for i, (p, s) in enumerate(live) if p >= live[0][0] - 1 and s[-3:] not in endings[:i]]
+            live = [(p, s) for i, (p, s) in enumerate(live) if p >= live[0][0] - 1.5 and s[-3:] not in endings[:i]]
             live = [(p, s) for p, s in live if s[:-7] == live[0][1][:-7]]  # apart for six steps before this one
         assert texts(fast, row) == [best[1]]
     assert (fast.scores < exact.scores).any()
