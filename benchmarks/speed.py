@@ -25,8 +25,8 @@ RACES = {
     "decode_fixed": ("decoding", ("t2t_jax", "ctranslate2")),
     "decode_text": ("decoding", ("t2t_jax", "t2t_jax_exact", "ctranslate2", "ctranslate2_int8", "transformers")),
     "decode_t5": ("decoding", ("t2t_jax", "ctranslate2", "ctranslate2_int8", "transformers")),
-    "gpu_base": ("training", ("t2t_jax", "t2t_jax_plain", "t2t_jax_cudnn", "pytorch_compiled")),
-    "gpu_big": ("training", ("t2t_jax", "t2t_jax_plain", "t2t_jax_cudnn", "pytorch_compiled")),
+    "gpu_base": ("training", ("t2t_jax", "t2t_jax_plain", "pytorch_compiled")),
+    "gpu_big": ("training", ("t2t_jax", "t2t_jax_plain", "pytorch_compiled")),
 }
 
 

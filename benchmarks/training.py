@@ -80,10 +80,6 @@ def t2t_jax_plain(work: str, args: Namespace) -> Round:
     return t2t_jax(work, args, "plain")
 
 
-def t2t_jax_cudnn(work: str, args: Namespace) -> Round:
-    return t2t_jax(work, args, "cudnn")
-
-
 def _bucketed(store: TokenStore, budget: int) -> Iterator[list[np.ndarray]]:
     """Batches of like lengths in a random order, padded with -1 to at most `budget` tokens a side."""
     lengths = np.array([np.diff(offsets) for offsets in store.offsets])
@@ -133,6 +129,11 @@ def pytorch(work: str, args: Namespace, compiled: bool = False) -> Round:
                 logits.flatten(0, 1), target.flatten(), ignore_index=-1, label_smoothing=0.1
             )
 
+    def send(ids: np.ndarray) -> torch.Tensor:
+        """From pinned memory, so that the host need not wait for the last update."""
+        tensor = torch.from_numpy(ids).long()
+        return tensor.pin_memory().to(device, non_blocking=True) if device == "cuda" else tensor
+
     forward = torch.compile(loss, dynamic=True) if compiled else loss
     ready = iter(list(itertools.islice(_bucketed(store, config.train.batch_tokens), steps * (1 + args.rounds))))
 
@@ -140,7 +141,7 @@ def pytorch(work: str, args: Namespace, compiled: bool = False) -> Round:
         tokens = 0
         for source, target in itertools.islice(ready, steps):
             optimizer.zero_grad()
-            forward(*(torch.from_numpy(side).long().to(device) for side in (source, target))).backward()
+            forward(send(source), send(target)).backward()
             optimizer.step()
             tokens += int((target >= 0).sum())
         table.weight[0, 0].item()  # waits for the device

@@ -122,6 +122,11 @@ def training_dtype(device: Device) -> str:
     return "float16" if capability and capability < (8, 0) else "bfloat16"
 
 
+def training_compiler_options(device: Device) -> dict[str, Any]:
+    """On a GPU, products are left to cuBLAS. The kernels that XLA would write instead are slower to make and to run."""
+    return {"xla_gpu_enable_triton_gemm": False} if device.platform == "gpu" else {}
+
+
 def compute_dtype(config: ModelConfig) -> jnp.dtype:
     """The type of the model's activations.
 

@@ -26,43 +26,17 @@ def project(x: Array, kernel: Float[Array, "in out"], split: Split, heads: int, 
     return (multiply_flat if flat else multiply_by_head)(x, kernel, split, heads)
 
 
-def project_and_add(x: Float[Array, "... in"], kernel: Float[Array, "in out"], bias: Float[Array, " out"]) -> Array:
-    """xW + b in bfloat16, for a float32 b as it is stored: only then does a GPU add it, and a ReLU, in the product."""
-    y = einsum("ni,io->no", x.reshape(-1, len(kernel)), kernel, jnp.float32) + bias
-    return y.astype(x.dtype).reshape(*x.shape[:-1], -1)
-
-
 def project_together(
     x: Float[Array, "B L D"], kernels: Sequence[Array], heads: int, config: ModelConfig
 ) -> list[Array]:
     """xW for several W, each split into heads, as one product where that is faster."""
-    if config.attention_kernel == "cudnn":
-        outputs = _project_for_cudnn(x.reshape(-1, x.shape[-1]), list(kernels))
-        return [_split_heads(y.reshape(*x.shape[:-1], -1), heads) for y in outputs]
+    if config.attention_kernel == "cudnn":  # which wants each with the heads' axis last but one
+        return [_split_heads(y, heads) for y in _split_like(_matmul(x, jnp.concatenate(kernels, axis=-1)), kernels)]
     if x.dtype == jnp.float32:  # on a CPU, joining and splitting cost more than one product saves
         return [project(x, kernel, "output", heads, config) for kernel in kernels]
     by_head = [kernel.reshape(len(kernel), heads, -1) for kernel in kernels]
     joined = jnp.concatenate(by_head, axis=-1).reshape(x.shape[-1], -1)
     return _split_like(project(x, joined, "output", heads, config), by_head)
-
-
-@jax.custom_jvp
-def _project_for_cudnn(x: Array, kernels: list[Array]) -> list[Array]:
-    """cuDNN wants an array each, and copying them out of one product would cost more than that product saves.
-
-    So only the weights' gradient is one product. The barrier keeps XLA from merging the others.
-    """
-    return [_matmul(*jax.lax.optimization_barrier((x, kernel))) for kernel in kernels]
-
-
-@_project_for_cudnn.defjvp
-def _project_for_cudnn_jvp(primals: tuple, tangents: tuple) -> tuple:
-    (x, kernels), (x_change, kernel_changes) = primals, tangents
-    # Without the barrier, each part of the gradient would finish the whole product again.
-    joined = jax.lax.optimization_barrier(jnp.concatenate(kernel_changes, axis=-1))
-    by_weights = _split_like(_matmul(x, joined), kernels)
-    changes = [_matmul(x_change, kernel) + change for kernel, change in zip(kernels, by_weights, strict=True)]
-    return _project_for_cudnn(x, kernels), changes
 
 
 def multiply_by_head(x: Array, kernel: Float[Array, "in out"], split: Split, heads: int) -> Array:

@@ -16,13 +16,12 @@ from t2t_jax.kernels.cross_entropy import smoothed_loss
 from t2t_jax.kernels.look_up import look_up
 from t2t_jax.kernels.products import multiply_transposed, precision
 
-# bfloat16 has the range to take exponentials relative to the label's logit plus OFFSET, which is known beforehand.
-# A logit more than OFFSET + LIMIT above the label's counts as that much above it, so nothing overflows, and the
-# result is right for any label with a probability above e^-100.
+# bfloat16 has the range to take exponentials relative to the label's logit plus OFFSET, which spares the pass that
+# finds the largest. A logit more than OFFSET + LIMIT above the label's counts as that much above it, so nothing
+# overflows, and the result is right for any label with a probability above e^-100.
 OFFSET, LIMIT = 40.0, 60.0
 # float16 has no such range, and needs the largest logit. Its exponential is e^HEADROOM, so that rare ids keep digits.
 HEADROOM = 3.0
-ONES = 16  # columns, of which one would do; a GPU's matrix units want sizes that are a multiple of this
 
 
 class _Label(NamedTuple):
@@ -35,8 +34,7 @@ class _Label(NamedTuple):
 class _Terms(NamedTuple):
     """The parts of each token's softmax."""
 
-    shift: Float[Array, " N"]
-    exponentials: Float[Array, "N V"]  # exp(logit - shift)
+    exponentials: Float[Array, "N V"]  # of the logits, less a shift for each token
     total: Float[Array, " N"]  # their sum
     weighted_rows: Float[Array, "N D"]  # their product with the table
 
@@ -75,41 +73,21 @@ def _log_sum_exp(x: Array, table: Array, bias: Array | None, label: _Label, dtyp
 
 
 def _forward(x: Array, table: Array, bias: Array | None, label: _Label, dtype: jnp.dtype) -> tuple:
-    if dtype == jnp.bfloat16 and bias is None:
-        terms = _shifted_by_label(x.astype(dtype), table.astype(dtype), label.logit)
-    else:
-        terms = _shifted_by_largest(x.astype(dtype), table.astype(dtype), bias, label)
-    return jnp.log(terms.total) + terms.shift, (x, table, bias, terms)
-
-
-def _shifted_by_largest(x: Array, table: Array, bias: Array | None, label: _Label) -> _Terms:
-    """The usual softmax."""
-    logits = multiply_transposed(x, table, x.dtype).astype(jnp.float32)
+    logits = multiply_transposed(x.astype(dtype), table, dtype).astype(jnp.float32)
     if bias is not None:
         logits += bias
-    if x.dtype != jnp.float32:  # or the rounding of a confident token's logit would outweigh its loss
+    if dtype != jnp.float32:  # or the rounding of a confident token's logit would outweigh its loss
         logits = jnp.where(label.id[:, None] == jnp.arange(len(table)), label.logit[:, None], logits)
-    shift = logits.max(axis=-1) - HEADROOM
-    exponentials = jnp.exp(logits - shift[:, None]).astype(x.dtype)
-    return _Terms(shift, exponentials, exponentials.sum(axis=-1, dtype=jnp.float32), _wide_matmul(exponentials, table))
-
-
-def _shifted_by_label(x: Array, table: Array, label_logit: Array) -> _Terms:
-    """Passes over the logits in their products alone.
-
-    The table gets columns of ones. In the first product they subtract the shift, so that a GPU can take the
-    exponentials as it ends that product. In the second, they add them up.
-    """
-    shift = _rounded(label_logit + OFFSET, x.dtype)
-    with_ones = jnp.pad(table, ((0, 0), (0, ONES)), constant_values=1)
-    with_shift = jnp.concatenate(
-        [x, jnp.broadcast_to(-shift[:, None] / ONES, (x.shape[0], ONES)).astype(x.dtype)], axis=1
-    )
-    with_shift, with_ones = jax.lax.optimization_barrier((with_shift, with_ones))  # so that each is made once
-    shifted = multiply_transposed(with_shift, with_ones, jnp.float32)
-    exponentials = jnp.exp(jnp.minimum(shifted, LIMIT)).astype(x.dtype)
-    sums = _wide_matmul(exponentials, with_ones)
-    return _Terms(shift, exponentials, jax.lax.optimization_barrier(sums[:, -1]), sums[:, :-ONES])
+    if dtype == jnp.bfloat16:
+        shift = label.logit + OFFSET
+        shifted = jnp.minimum(logits - shift[:, None], LIMIT)
+    else:
+        shift = logits.max(axis=-1) - HEADROOM
+        shifted = logits - shift[:, None]
+    exponentials = jnp.exp(shifted).astype(dtype)
+    total = exponentials.sum(axis=-1, dtype=jnp.float32)
+    terms = _Terms(exponentials, total, _wide_matmul(exponentials, table.astype(dtype)))
+    return jnp.log(total) + shift, (x, table, bias, terms)
 
 
 def _backward(dtype: jnp.dtype, saved: tuple, cotangent: Float[Array, " N"]) -> tuple:

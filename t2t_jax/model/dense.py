@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 
 import flax.linen as nn
-import jax.numpy as jnp
 from jaxtyping import Array
 
 from t2t_jax.config import ModelConfig
 from t2t_jax.devices.hardware import compute_dtype
-from t2t_jax.kernels.products import Split, project, project_and_add, project_together
+from t2t_jax.kernels.products import Split, project, project_together
 from t2t_jax.model.sharded import GathersWeights
 
 
@@ -33,8 +32,6 @@ class Dense(GathersWeights, nn.Module):
 
     def __call__(self, x: Array) -> Array:
         kernel, bias = self.weights(self.heads * x.shape[-1] if self.split == "input" else x.shape[-1])
-        if bias is not None and kernel.dtype == jnp.bfloat16 and self.split is None:
-            return project_and_add(x.astype(kernel.dtype), kernel, bias)
         y = project(x.astype(kernel.dtype), kernel, self.split, self.heads, self.config)
         return y if bias is None else y + bias.astype(y.dtype)
 

@@ -1,19 +1,20 @@
 """The position-wise feed-forward block (paper, section 3.3)."""
 
+import functools
 from collections.abc import Callable
 
 import flax.linen as nn
 from jaxtyping import Array, Float
 
 from t2t_jax.config import ModelConfig
-from t2t_jax.kernels.relu import fast_relu
+from t2t_jax.kernels.relu import relu
 from t2t_jax.model.dense import Dense
 
-ACTIVATIONS: dict[str, Callable[[Array, ModelConfig], Array]] = {
-    "relu": fast_relu,
-    "swish": lambda x, config: nn.swish(x),
-    "gelu": lambda x, config: nn.gelu(x, approximate=False),
-    "gelu_tanh": lambda x, config: nn.gelu(x, approximate=True),
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "relu": relu,
+    "swish": nn.swish,
+    "gelu": functools.partial(nn.gelu, approximate=False),
+    "gelu_tanh": functools.partial(nn.gelu, approximate=True),
 }
 
 
@@ -30,4 +31,4 @@ class FeedForward(nn.Module):
     def __call__(self, x: Float[Array, "... D"]) -> Float[Array, "... D"]:
         """Maps each vector of `x`, [..., D], on its own, to a vector of the same size."""
         activation = ACTIVATIONS[self.config.activation]
-        return self.output(activation(self.inner(x), self.config))
+        return self.output(activation(self.inner(x)))

@@ -30,7 +30,7 @@ class GatedFeedForward(FeedForward):
 
     def __call__(self, x: Float[Array, "... D"]) -> Float[Array, "... D"]:
         activation = ACTIVATIONS[self.config.activation]
-        return self.output(activation(self.gate(x), self.config) * self.inner(x))
+        return self.output(activation(self.gate(x)) * self.inner(x))
 
 
 class GroupedQueryAttention(MultiHeadAttention):

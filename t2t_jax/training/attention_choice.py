@@ -1,7 +1,6 @@
 """Settles `model.attention_kernel` by trying the fused kernel on the device at hand."""
 
-import math
-import time
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,22 +13,14 @@ from t2t_jax.base.errors import InputError
 from t2t_jax.config import Config, ModelConfig
 from t2t_jax.data.packing import random_batch
 from t2t_jax.devices import parallel
-from t2t_jax.devices.hardware import Device
+from t2t_jax.devices.hardware import Device, training_compiler_options
 from t2t_jax.kernels.attention import why_not_fused
 from t2t_jax.model.attention import MultiHeadAttention
 from t2t_jax.model.parts import PAPER
 from t2t_jax.model.transformer import same_sentence
 
 TOLERANCE = 0.05  # of an array's largest value. Rounding to bfloat16 costs about 0.01, and a wrong mask about 1.
-TRIAL_TOKENS = 8192  # enough to fill a card
-
-
-class Trial(NamedTuple):
-    """How the fused kernel did on one host."""
-
-    failure: str | None  # why it may not be used
-    fused_seconds: float = math.inf
-    plain_seconds: float = math.inf
+TRIAL_ROWS = 4
 
 
 class Choice(NamedTuple):
@@ -48,27 +39,18 @@ def fused_obstacle(config: Config, device: Device) -> str | None:
 
 def choose_attention(config: Config) -> Choice:
     """The same on every host. All hosts must call it, with the dtype settled."""
-    wanted = config.model.attention_kernel
-    if wanted == "plain":
+    if config.model.attention_kernel == "plain":
         return Choice("plain", "as set")
     obstacle = fused_obstacle(config, jax.local_devices()[0])
-    own = Trial(obstacle) if obstacle else try_fused_attention(config)
-    trials = [Trial(*fields) for fields in parallel.gather(own)]
-    if failures := [trial.failure for trial in trials if trial.failure]:
+    if failures := list(filter(None, parallel.gather(obstacle or fused_failure(config)))):
         return Choice("plain", f"cuDNN's kernel {failures[0]}", fused_is_broken=not obstacle)
-    # The slowest host sets the pace.
-    fused, plain = max(trial.fused_seconds for trial in trials), max(trial.plain_seconds for trial in trials)
-    kernel = "cudnn" if wanted == "cudnn" or fused < plain else "plain"
-    return Choice(
-        kernel, f"both agree; a layer takes {1e3 * fused:.2f} ms with cuDNN's and {1e3 * plain:.2f} with plain"
-    )
+    return Choice("cudnn", "it agrees with plain attention")
 
 
-def try_fused_attention(config: Config) -> Trial:
-    """Compares a layer's values and gradients with float32's under the model's three masks, and times it."""
+def fused_failure(config: Config) -> str | None:
+    """What goes wrong, if anything, with a layer's values and gradients under the model's three masks."""
     lengths = config.data.row_lengths
-    rows = max(2, min(math.ceil(config.rows_per_update / jax.device_count()), TRIAL_TOKENS // max(lengths)))
-    source, target = random_batch(rows, lengths, vocab_size=2)
+    source, target = random_batch(TRIAL_ROWS, lengths, vocab_size=2)
     source.segments[-1] = target.segments[-1] = 0  # a row of padding, as when devices cannot share the rows equally
     cases = [
         _case(source, source, same_sentence(source, source), config.model),
@@ -76,15 +58,13 @@ def try_fused_attention(config: Config) -> Trial:
         _case(target, source, same_sentence(target, source), config.model),
     ]
     reference = _layer(config.model, dtype="float32", attention_kernel="plain")
-    plain, fused = (_layer(config.model, attention_kernel=kernel) for kernel in ("plain", "cudnn"))
+    fused = _layer(config.model, attention_kernel="cudnn")
     try:
-        errors = [relative_error(fused(case), reference(case)) for case in cases]
-        if not all(error <= TOLERANCE for error in errors):
-            return Trial(f"gives other results than plain attention (by {np.max(errors):.0%})")
-        return Trial(None, _seconds(fused, cases), _seconds(plain, cases))
-    except Exception as error:  # JAX, XLA and cuDNN each have errors of their own
-        cause = str(error).strip().partition("\n")[0][:200]
-        return Trial(f"fails on this device ({type(error).__name__}: {cause})")
+        error = np.max([relative_error(fused(case), reference(case)) for case in cases])
+    except Exception as failure:  # JAX, XLA and cuDNN each have errors of their own
+        cause = str(failure).strip().partition("\n")[0][:200]
+        return f"fails on this device ({type(failure).__name__}: {cause})"
+    return None if error <= TOLERANCE else f"gives other results than plain attention (by {error:.0%})"
 
 
 def relative_error(actual: Any, expected: Any) -> float:
@@ -128,7 +108,7 @@ def _layer(config: ModelConfig, **changes: str) -> Callable[[_Case], Any]:
     """A function that gives a layer's output and all its gradients."""
     layer = _attention(config, **changes)
 
-    @jax.jit
+    @functools.partial(jax.jit, compiler_options=training_compiler_options(jax.local_devices()[0]))
     def forward_and_backward(case: _Case) -> Any:
         def forward(params: Any, x: Any, memory: Any) -> Any:
             return jnp.asarray(layer.apply(params, x, memory, case.mask, True), jnp.float32) * case.real
@@ -137,13 +117,3 @@ def _layer(config: ModelConfig, **changes: str) -> Callable[[_Case], Any]:
         return output, backward(case.output_gradient)
 
     return forward_and_backward
-
-
-def _seconds(layer: Callable[[_Case], Any], cases: list[_Case]) -> float:
-    """The best time for one case. The first round compiles."""
-    times = []
-    for _ in range(6):
-        start = time.perf_counter()
-        jax.block_until_ready([layer(case) for case in cases])
-        times.append(time.perf_counter() - start)
-    return min(times) / len(cases)

@@ -1,6 +1,7 @@
 """The optimizer and its learning rate (paper, section 5.3)."""
 
 import fnmatch
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -10,7 +11,10 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from t2t_jax.base.errors import InputError
 from t2t_jax.config import Config
+from t2t_jax.kernels.stacks import in_stacks
 from t2t_jax.model.transformer import Params
+
+LAST_TWO_AXES = optax.contrib.MuonDimensionNumbers(reduction_axis=-2, output_axis=-1)
 
 
 def paper_schedule(d_model: int, warmup_steps: int = 4000) -> optax.Schedule:
@@ -78,14 +82,16 @@ def _muon(config: Config) -> optax.GradientTransformation:
     def labels(params: Params) -> Params:
         return jax.tree.map_with_path(lambda path, _: "muon" if path[-1].key == "kernel" else "adam", params)
 
-    muon = optax.contrib.muon(
+    muon = functools.partial(
+        optax.contrib.muon,
         make_schedule(config),
         ns_steps=3,  # with this preconditioning, they train as well as the usual five
         preconditioning="aol",
         weight_decay=config.train.weight_decay,
         consistent_rms=0.2,  # gives its updates the size of Adam's, so that one rate serves both
     )
-    return optax.partition({"muon": muon, "adam": _adam(config)}, labels)
+    for_stacks = muon(muon_weight_dimension_numbers=lambda stacks: [LAST_TWO_AXES] * len(stacks))
+    return optax.partition({"muon": in_stacks(muon(), for_stacks), "adam": _adam(config)}, labels)
 
 
 def clip_and_freeze(optimizer: optax.GradientTransformation, config: Config) -> optax.GradientTransformation:

@@ -15,6 +15,7 @@ from jaxtyping import Array, Int
 from t2t_jax.base.batch import Batch, Tokens
 from t2t_jax.config import Config
 from t2t_jax.devices import parallel
+from t2t_jax.devices.hardware import training_compiler_options
 from t2t_jax.devices.parallel import AXIS, REPLICATED, ROWS
 from t2t_jax.model.custom import ModelMaker, build_model, used_rounded
 from t2t_jax.model.transformer import Params, Transformer, init_params
@@ -219,10 +220,9 @@ def build_training(config: Config, vocab_size: int, mesh: Mesh, micro_batches: i
         scale = scale.after_update(loss_is_finite=jnp.isfinite(sums.loss), was_made=jnp.isfinite(reported.loss))
         return state, reported._replace(loss=jnp.where(scale.overflowed, sums.loss, reported.loss)), scale
 
-    everywhere = parallel.replicated(mesh)
     return Training(
         start=jax.jit(start, out_shardings=shardings),
-        step=jax.jit(step, donate_argnums=0, out_shardings=(shardings, everywhere, everywhere)),
+        step=_jit_update(step, shardings, mesh),
         refresh=jax.jit(
             lambda state: with_fresh_optimizer(state, optimizer),
             donate_argnums=0,
@@ -231,6 +231,12 @@ def build_training(config: Config, vocab_size: int, mesh: Mesh, micro_batches: i
         ),
         shapes=parallel.with_shardings(shapes, shardings),
     )
+
+
+def _jit_update(update: Callable[..., Any], state_shardings: TrainState, mesh: Mesh) -> Any:
+    everywhere, options = parallel.replicated(mesh), training_compiler_options(mesh.devices[0])
+    shardings = state_shardings, everywhere, everywhere
+    return jax.jit(update, donate_argnums=0, out_shardings=shardings, compiler_options=options)
 
 
 def trace_update(training: Training, config: Config, mesh: Mesh, layout: Layout) -> jax.stages.Traced:
@@ -261,9 +267,8 @@ def compile_update(training: Training, config: Config, mesh: Mesh, layout: Layou
         results = jax.core.eval_jaxpr(traced.jaxpr.jaxpr, constants, *jax.tree.leaves((state, batch, scale)))
         return jax.tree.unflatten(traced.out_tree, results)
 
-    everywhere, shardings = parallel.replicated(mesh), jax.tree.map(lambda x: x.sharding, training.shapes)
-    constants = jax.device_put(traced.jaxpr.consts, everywhere)
-    jitted = jax.jit(step, donate_argnums=0, out_shardings=(shardings, everywhere, everywhere))
+    constants = jax.device_put(traced.jaxpr.consts, parallel.replicated(mesh))
+    jitted = _jit_update(step, jax.tree.map(lambda x: x.sharding, training.shapes), mesh)
     compiled = jitted.lower(*_arguments(training, config, mesh, layout), constants).compile()
     return lambda state, batch, scale: compiled(state, batch, scale, constants)
 

@@ -8,7 +8,7 @@ from t2t_jax.data.packing import random_batch
 from t2t_jax.devices import parallel
 from t2t_jax.devices.hardware import published_peak, training_dtype
 from t2t_jax.training import attention_choice
-from t2t_jax.training.attention_choice import Trial, choose_attention, fused_obstacle
+from t2t_jax.training.attention_choice import choose_attention, fused_obstacle
 from t2t_jax.training.layout import settle_dtype, settle_for_devices
 from tests import cudnn
 from tests.support import ROTARY, SMALL, V, assert_close, slow, small_model
@@ -62,13 +62,11 @@ def test_where_cudnn_cannot_work_auto_is_told_why_and_an_explicit_choice_is_refu
         fused_obstacle(CONFIG.replace(changes | {"model.attention_kernel": "cudnn"}), device)
 
 
-@pytest.mark.parametrize(("seconds", "kernel"), [([1.0, 2.0], "cudnn"), ([2.0, 1.0], "plain")])
-def test_auto_takes_and_logs_the_faster_of_two_kernels_that_agree(monkeypatch, caplog, seconds, kernel):
+def test_auto_takes_and_logs_a_fused_kernel_that_agrees(monkeypatch, caplog):
     cudnn.pretend(monkeypatch)
-    monkeypatch.setattr(attention_choice, "_seconds", lambda *_, times=iter(seconds): next(times))  # noqa: B008
     caplog.set_level("INFO", "t2t_jax")
-    assert settle_for_devices(CONFIG).model.attention_kernel == kernel
-    assert f"attention: {kernel} (both agree" in caplog.text
+    assert settle_for_devices(CONFIG).model.attention_kernel == "cudnn"
+    assert "attention: cudnn (it agrees" in caplog.text
 
 
 @pytest.mark.parametrize("fault", cudnn.FAULTS)
@@ -84,10 +82,9 @@ def test_a_broken_kernel_that_was_asked_for_is_an_error(monkeypatch):
         settle_for_devices(CONFIG.replace({"model.attention_kernel": "cudnn"}))
 
 
-@pytest.mark.parametrize("other", [Trial("gives NaN"), Trial(None, fused_seconds=9.0, plain_seconds=3.0)])
-def test_one_host_on_which_the_fused_kernel_is_broken_or_slow_decides_for_all(monkeypatch, other):
+def test_one_host_on_which_the_fused_kernel_is_broken_decides_for_all(monkeypatch):
     cudnn.pretend(monkeypatch)
-    monkeypatch.setattr(attention_choice, "try_fused_attention", lambda _: Trial(None, 1.0, 2.0))
+    monkeypatch.setattr(attention_choice, "fused_failure", lambda _: None)
     assert choose_attention(CONFIG).kernel == "cudnn"
-    monkeypatch.setattr(parallel, "gather", lambda own: [list(own), list(other)])
+    monkeypatch.setattr(parallel, "gather", lambda own: [own, "gives NaN"])
     assert choose_attention(CONFIG).kernel == "plain"

@@ -7,8 +7,8 @@ from jax.flatten_util import ravel_pytree
 
 from t2t_jax import Config, ModelConfig, Transformer, init_state, train_step
 from t2t_jax.devices import parallel
-from t2t_jax.kernels.products import einsum, multiply_by_head, multiply_flat, project_and_add, project_together
-from t2t_jax.kernels.relu import clamping_relu, relu
+from t2t_jax.kernels.products import einsum, multiply_by_head, multiply_flat, project_together
+from t2t_jax.kernels.relu import relu
 from t2t_jax.training.layout import Layout
 from t2t_jax.training.step import build_training, trace_update
 from tests.support import SMALL, V, assert_close, batch_of, jit_with_all_rounding, small_model
@@ -62,12 +62,6 @@ def test_training_takes_one_product_where_inputs_are_shared_and_gives_the_same_l
     assert np.linalg.norm(found - wanted) < 3e-3 * np.linalg.norm(wanted)
 
 
-def test_a_bias_that_is_added_inside_the_product_gives_the_plain_values_and_gradients():
-    arguments = *normal("bfloat16", (2, 5, 12), (12, 6)), *normal("float32", (6,))
-    wanted = value_and_gradients(lambda x, w, b: x @ w + b, *(x.astype(float) for x in arguments))
-    assert_close(value_and_gradients(project_and_add, *arguments), wanted, atol=0.04)
-
-
 def test_a_float32_result_of_16_bit_operands_has_the_plain_gradients_by_16_bit_products():
     a, b = normal("float16", (5, 12), (7, 12))
 
@@ -117,11 +111,3 @@ def products(lowered):
 def test_relu_equals_jaxs_in_value_and_gradient():
     x = np.float32([-2, -0.0, 0, 1e-30, 3])
     assert_close(*(jax.vmap(jax.value_and_grad(function))(x) for function in (relu, jax.nn.relu)), atol=0)
-
-
-@pytest.mark.parametrize("gradient", [-3e4, -1e-12, 0.7, 3e4])
-def test_the_clamping_relu_equals_jaxs_to_the_bit(gradient):
-    x = jnp.bfloat16([-2, -0.0, 0, 1e-12, 3, 1e9])
-    (found, backward), (wanted, plain_backward) = (jax.vjp(function, x) for function in (clamping_relu, jax.nn.relu))
-    gradients = jnp.full_like(x, gradient)
-    assert (found == wanted).all() and (backward(gradients)[0] == plain_backward(gradients)[0]).all()

@@ -22,7 +22,7 @@ EMPTY_CALL = "AllocateBuffer"  # the custom call for which XLA builds nothing
 
 
 def settle_for_target(config: Config, device: Device) -> Config:
-    """As `train` settles it, but for the race of the attention kernels, which the fused one is taken to win."""
+    """As `train` settles it, but for the trial of the fused attention kernel, which it is taken to pass."""
     config = settle_dtype(config, device)
     fused = config.model.attention_kernel != "plain" and not fused_obstacle(config, device)
     return config.replace({"model.attention_kernel": "cudnn" if fused else "plain"})
