@@ -55,17 +55,18 @@ def device_batches(
 ) -> Generator[tuple[Batch, Cursor], None, None]:
     """Endless global batches from `cursor` on, each with the cursor after it.
 
-    A host builds only its own rows, and sends them to its devices while those work.
+    A host builds only its own rows, in another thread. That thread must not send them to the devices: when a program
+    first runs, cuDNN records a GPU's stream, and fails if a transfer joins it meanwhile.
     """
     own_devices = [i for i, device in enumerate(mesh.devices) if device.process_index == jax.process_index()]
     own_rows = range(own_devices[0] * layout.device_rows, (own_devices[-1] + 1) * layout.device_rows)
     source = _stream(store, data, data.vocabulary, config, cursor, own_rows)
-    placed = ((parallel.from_hosts(batch, mesh), after) for batch, after in source)
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        queue = collections.deque(pool.submit(next, placed) for _ in range(PREFETCH))
+        queue = collections.deque(pool.submit(next, source) for _ in range(PREFETCH))
         while True:
-            queue.append(pool.submit(next, placed))
-            yield queue.popleft().result()
+            queue.append(pool.submit(next, source))
+            batch, after = queue.popleft().result()
+            yield parallel.from_hosts(batch, mesh), after
 
 
 class Batches(Iterator[Batch]):

@@ -2,6 +2,7 @@ import functools
 import gzip
 import json
 import shutil
+import threading
 import types
 
 import jax
@@ -12,11 +13,15 @@ from flax.traverse_util import flatten_dict
 
 import t2t_jax
 from t2t_jax import InputError
+from t2t_jax.data.packing import Cursor
+from t2t_jax.data.prepared import Prepared
+from t2t_jax.devices import parallel
 from t2t_jax.model.transformer import param_shapes
 from t2t_jax.store.checkpoints import mean_params, saved_steps
 from t2t_jax.store.lock import locked
 from t2t_jax.store.work_folder import WorkFolder
 from t2t_jax.training import loop, monitor
+from t2t_jax.training.layout import Layout
 from tests.support import assert_close, assert_same_run, logged, tiny_command, tiny_config, weights, write_corpus
 
 
@@ -266,3 +271,12 @@ def test_a_profile_holds_the_steps_asked_for_and_changes_nothing(corpus, finishe
     events = json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
     assert sorted(event["args"]["step_num"] for event in events if event.get("name") == "update") == ["5", "6", "7"]
     assert_same_run(tmp_path, finished)
+
+
+def test_batches_go_to_the_devices_from_the_thread_that_runs_the_updates(finished, monkeypatch):
+    """On a GPU, a transfer from another thread breaks the first run of a program with cuDNN's attention."""
+    threads, work = set(), WorkFolder(finished)
+    monkeypatch.setattr(parallel, "from_hosts", lambda *_: threads.add(threading.current_thread()))
+    data, mesh = Prepared(work.data), parallel.make_mesh(jax.devices()[:1])
+    next(loop.device_batches(data.open_store(), data, work.stored_config(), Cursor(), mesh, Layout(1, 1)))
+    assert threads == {threading.current_thread()}
