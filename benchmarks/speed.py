@@ -18,15 +18,15 @@ from typing import Any
 from t2t_jax.base import files
 from t2t_jax.cli.process import keep_heap
 
-# work: (module, contestants); each ratio is the first's speed over another's.
+# work: (module, contestants); each ratio is the speed of t2t_jax over another's.
 RACES = {
     "train_tiny": ("training", ("t2t_jax", "pytorch")),
     "train_base": ("training", ("t2t_jax", "pytorch")),
     "decode_fixed": ("decoding", ("t2t_jax", "ctranslate2")),
     "decode_text": ("decoding", ("t2t_jax", "t2t_jax_exact", "ctranslate2", "ctranslate2_int8", "transformers")),
     "decode_t5": ("decoding", ("t2t_jax", "ctranslate2", "ctranslate2_int8", "transformers")),
-    "gpu_base": ("training", ("t2t_jax", "t2t_jax_plain", "pytorch_compiled")),
-    "gpu_big": ("training", ("t2t_jax", "t2t_jax_plain", "pytorch_compiled")),
+    "gpu_base": ("training", ("pytorch_compiled", "t2t_jax", "t2t_jax_plain")),
+    "gpu_big": ("training", ("pytorch_compiled", "t2t_jax", "t2t_jax_plain")),
 }
 
 
@@ -48,7 +48,7 @@ def race(work: str, args: argparse.Namespace) -> dict[str, dict[str, Any]]:
     command = [sys.executable, "-m", "benchmarks.speed", *sys.argv[1:], "--serve", work]
     workers: dict[str, subprocess.Popen[str]] = {}
     rounds: dict[str, list[dict[str, Any]]] = {name: [] for name in RACES[work][1] if name not in args.without}
-    for _ in range(1 + args.rounds):
+    for number in range(1 + args.rounds):  # round 0 compiles
         for name in list(rounds):
             if name not in workers:
                 pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
@@ -56,6 +56,7 @@ def race(work: str, args: argparse.Namespace) -> dict[str, dict[str, Any]]:
             print(file=workers[name].stdin, flush=True)
             if answer := workers[name].stdout.readline():
                 rounds[name].append(json.loads(answer))
+                print(f"{work}: {name}, round {number}: {rounds[name][-1]['seconds']:.1f} s", file=sys.stderr)
             else:
                 print(f"{work}: {name} failed and is left out", file=sys.stderr)
                 del rounds[name]

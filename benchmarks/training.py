@@ -135,7 +135,9 @@ def pytorch(work: str, args: Namespace, compiled: bool = False) -> Round:
         return tensor.pin_memory().to(device, non_blocking=True) if device == "cuda" else tensor
 
     forward = torch.compile(loss, dynamic=True) if compiled else loss
-    ready = iter(list(itertools.islice(_bucketed(store, config.train.batch_tokens), steps * (1 + args.rounds))))
+    # On a GPU the first batch of each shape is slow, so the timed rounds repeat the batches of the first.
+    count = steps if device == "cuda" else steps * (1 + args.rounds)
+    ready = itertools.cycle(list(itertools.islice(_bucketed(store, config.train.batch_tokens), count)))
 
     def one_round() -> dict[str, Any]:
         tokens = 0

@@ -33,12 +33,15 @@ class Size(NamedTuple):
     batch_tokens: int
     steps: int
     learning_rate: float
+    copy_rate: float = 0.15
+    typo_rate: float = 0.15
+    join_rate: float = 0.0
 
 
 SIZES = (
     Size(0.4, 1024, 2, 128, 0.1, "simcut", 0.3, 1024, 3000, 0.005),
-    Size(1.5, 2048, 2, 128, 0.1, "simcut", 0.3, 1024, 4000, 0.005),
-    Size(4, 4096, 3, 128, 0.1, "simcut", 0.3, 2048, 5000, 0.005),
+    Size(1.5, 2048, 2, 128, 0.05, "cross_entropy", 0, 1024, 7000, 0.005, copy_rate=0.45, typo_rate=0.1, join_rate=0.5),
+    Size(4, 4096, 3, 128, 0.03, "simcut", 0, 2048, 5000, 0.005, copy_rate=0.35, typo_rate=0.35, join_rate=0.3),
     Size(8, 4096, 3, 192, 0.15, "cross_entropy", 0, 2048, 6000, 0.004),  # width in place of a second pass
     Size(40, 8192, 4, 256, 0.2, "simcut", 0.3, 4096, 25_000, 0.003),
     Size(200, 16_384, 6, 512, 0.2, "simcut", 0.3, 8192, 50_000, 0.0015),
@@ -48,7 +51,7 @@ SIZES = (
 BYTES_A_TOKEN = 3  # with a small vocabulary; a large one has longer tokens
 SHORTEST_ROW, LONGEST_ROW = 64, 256
 CONSISTENCY_WEIGHT = 1.0  # with SimCut's published 3, runs as short as these underfit
-AUGMENT = "copies,typos"  # a glossary does better without `terms`, and `translate` itself sees to case
+AUGMENT = "copies,typos"  # a glossary does better without `terms`, `translate` sees to case, and `subwords` lost chrF
 VALIDATIONS = 20
 LIKE_WMT14_ENDE = CorpusProfile(text_bytes=1_400_000_000, long_sentence_bytes=500, alphabet=200, has_tags=False)
 
@@ -102,6 +105,7 @@ def _choices(config: Config, corpus: CorpusProfile) -> dict[str, Any]:
     own = own_settings(config)
     d_model, steps = own.get("model.d_model", size.d_model), own.get("train.steps", size.steps)
     layers = own.get("model.num_layers", size.layers)
+    augment = f"{AUGMENT},joins" if own.get("train.join_rate", size.join_rate) else AUGMENT
     can_reverse = not corpus.has_tags and config.data.task == "translation" and not config.data.max_target_length
     return {
         "vocab.size": size.vocabulary + corpus.alphabet // 128 * 128,  # a large alphabet must not crowd out words
@@ -117,7 +121,10 @@ def _choices(config: Config, corpus: CorpusProfile) -> dict[str, Any]:
         "train.batch_tokens": size.batch_tokens,
         "train.steps": steps,
         "train.both_directions_steps": int(steps * size.both_directions) if can_reverse else 0,
-        "train.augment": AUGMENT if config.data.task == "translation" else "",
+        "train.augment": augment if config.data.task == "translation" else "",
+        "train.copy_rate": size.copy_rate,
+        "train.typo_rate": size.typo_rate,
+        "train.join_rate": size.join_rate,
         "train.learning_rate": size.learning_rate,
         "train.warmup_steps": math.ceil(steps / 30),
         "train.eval_every": math.ceil(steps / VALIDATIONS),

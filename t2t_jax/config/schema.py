@@ -213,6 +213,8 @@ class TrainConfig(_Section):
     cut_rate: Annotated[Fraction, Role.RECIPE] = 0.05
     both_directions_steps: Annotated[Index, Role.RECIPE] = 0
     augment: Annotated[Augmentations, Role.RECIPE] = ()
+    copy_rate: Annotated[Fraction, Role.RECIPE] = 0.15
+    typo_rate: Annotated[Fraction, Role.RECIPE] = 0.15
     subword_rate: Annotated[Fraction, Role.RECIPE] = 0.1
     join_rate: Annotated[Fraction, Role.RECIPE] = 0.3
     schedule: Annotated[Literal["inverse_sqrt", "linear"], Role.RECIPE] = "inverse_sqrt"
@@ -239,12 +241,23 @@ class TrainConfig(_Section):
         """How often each pair of a batch goes through the model."""
         return 2 if self.objective in ("simcut", "rdrop") else 1
 
+    @property
+    def augmented_shares(self) -> dict[str, float]:
+        """The share of the pairs that gets each. None gets two, or a name that must be copied could be misspelt."""
+        shares = {"copies": self.copy_rate, "terms": 0.08, "typos": self.typo_rate, "case": 0.06}
+        return {name: share for name, share in shares.items() if name in self.augment}
+
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:
         if self.both_directions_steps >= self.steps and not self.auto:
             raise ValueError(
                 f"both_directions_steps is {self.both_directions_steps}, which leaves none of the {self.steps} steps "
                 "for the wanted direction alone"
+            )
+        if (total := sum(self.augmented_shares.values())) > 1:
+            raise ValueError(
+                f"no pair gets two of {', '.join(self.augmented_shares)}, but their shares add up to {total:g}; "
+                "lower copy_rate or typo_rate"
             )
         if self.patience and self.select == "last":
             raise ValueError("patience needs a figure to watch; set select, such as to 'valid_loss'")
@@ -263,6 +276,7 @@ class DecodeConfig(_Section):
     alpha: Annotated[float, Field(ge=0, le=10, strict=True), Role.SEARCH] = 0.6
     choose_alpha: Annotated[bool, Role.SEARCH] = False
     length_penalty: Annotated[Literal["paper", "power"], Role.SEARCH] = "paper"
+    min_length_ratio: Annotated[float, Field(ge=0, le=10, strict=True), Role.SEARCH] = 0.0
     max_extra_length: Annotated[int, Field(ge=0, le=4096, strict=True), Role.SEARCH] = 50
     more_room: Annotated[bool, Role.SEARCH] = False
     paper_bleu: Annotated[bool, Role.SEARCH] = False

@@ -89,7 +89,7 @@ def test_the_batches_that_stored_runs_depend_on_never_change():
         t2t_jax.batches(SOURCES, TARGETS, config=config_of(augment, rows=8), vocabulary=vocabulary)
         for augment in ("", ALL)
     )
-    assert list(map(digest, streams)) == ["d35bba45f89df4b4", "6278695443af0c4b"]
+    assert list(map(digest, streams)) == ["d35bba45f89df4b4", "29724be2a03012e2"]
 
 
 def test_typos_change_a_letter_or_two_of_some_sources_and_no_target():
@@ -279,3 +279,13 @@ def test_the_setting_is_a_set_of_known_names():
     assert read("none") == read("") == read("[]") == ()
     with pytest.raises(InputError, match=r"train.augment.*'typos'"):
         read("typo")
+
+
+def test_copies_and_typos_go_to_the_shares_that_are_set_which_cannot_exceed_all_pairs():
+    def changed(augment, **rates):
+        return sum(pair not in set(PAIRS) for pair in as_text(epoch_ids(augment, **rates))) / len(PAIRS)
+
+    assert changed("copies", copy_rate=0.0) == changed("typos", typo_rate=0.0) == 0
+    assert 0.4 < changed("copies", copy_rate=0.6) < 0.7 and 0.4 < changed("typos", typo_rate=0.6) < 0.7
+    with pytest.raises(InputError, match=r"add up to 1\.2; lower copy_rate or typo_rate"):
+        Config().replace({"train.augment": "copies,typos", "train.copy_rate": 0.6, "train.typo_rate": 0.6})

@@ -18,8 +18,9 @@ log = logging.getLogger(__name__)
 PLACES_A_PAIR = 2.2  # on average. Many changes in few pairs cost clean text less than few in many
 COMMON_COUNT = 1000  # in the sample. A commoner word is less often a place, so that few are articles and the like
 PHRASE_RATE = 0.45  # how often a place takes in the word before it, if that comes before it on both sides
-NAME_RATE = 0.7  # of the copies, where both sides have one script. Between two, a name is transliterated
-POSITIONS = ("instead",) * 8 + ("after",) * 6 + ("before",) * 5 + ("last",)  # of a copy, each as likely
+WORD_RATE = 0.75  # of the copies, where both sides have one script. Between two, a name is transliterated
+CAPITAL_RATE = 0.6  # of those words. The others teach a model to copy a word that it does not know, and not to drop it
+POSITIONS = ("instead",) * 12 + ("after",) * 4 + ("before",) * 3 + ("last",)  # of a copy, each as likely
 INVENTED_TERM_RATE = 0.6  # or a model could ignore the marks, and translate as it would have
 INVENTIONS = 20_000  # of words in each script, and of other things to copy; made once, since tokenising is slow
 
@@ -97,9 +98,10 @@ class Copies:
             return NO_EDITS, NO_EDITS
         source, target = self._places.choose(pairs, chosen, chance)
         count = len(source.start)
-        texts = [chance.pick(self._symbols) for _ in range(count)]
-        for i in np.flatnonzero((source.script == target.script) & (chance.uniform(count) < NAME_RATE)).tolist():
-            texts[i] = string.capwords(self._places.invent(source.script[i], texts[i], chance))
+        texts, is_name = [chance.pick(self._symbols) for _ in range(count)], chance.uniform(count) < CAPITAL_RATE
+        for i in np.flatnonzero((source.script == target.script) & (chance.uniform(count) < WORD_RATE)).tolist():
+            word = self._places.invent(source.script[i], texts[i], chance)
+            texts[i] = string.capwords(word) if is_name[i] else word
         positions = np.array(POSITIONS)[chance.below(np.full(count, len(POSITIONS)))]
         for words in (source, target):  # the space that starts a Chinese sentence would come to stand inside it
             positions[(positions == "before") & words.is_unspaced & words.has_space] = "after"

@@ -15,8 +15,6 @@ from t2t_jax.data.store import TokenStore
 from t2t_jax.data.terms import annotate
 from t2t_jax.data.vocab import Vocabulary
 
-# The share of the pairs that gets each. None gets two, or a name that must be copied could be misspelt.
-SHARES = {"copies": 0.15, "terms": 0.08, "typos": 0.15, "case": 0.06}
 REVERSIBLE = ("copies",)  # the others would make bad targets, were the sides to change places
 SAMPLE_PAIRS, SAMPLE_TOKENS = 30_000, 500_000  # the most that words and their translations are learnt from
 Change = Callable[[Pairs, np.ndarray, Chance], PairEdits]
@@ -60,10 +58,11 @@ class Augmenter:
         # The tokens that each side may have, beside its prefix and its end token.
         rooms = np.stack([self._row_lengths[0] - 1 - prefixes.lengths, np.full(len(numbers), self._row_lengths[1] - 1)])
 
-        lots = np.cumsum(list(SHARES.values())).searchsorted(chance.uniform(len(numbers)))
+        shares = self._train.augmented_shares
+        lots = np.cumsum(list(shares.values())).searchsorted(chance.uniform(len(numbers)))
         edits, may_split = [], np.ones(len(numbers), bool)
-        for lot, name in enumerate(SHARES):
-            if name in self._changes and (name in REVERSIBLE or position >= self._one_way_from):
+        for lot, name in enumerate(shares):
+            if name in REVERSIBLE or position >= self._one_way_from:
                 edits.append(self._changes[name](pairs, np.flatnonzero(lots == lot), chance))
                 if name in ("copies", "terms"):  # what is to be copied has the same tokens on both sides
                     may_split[lots == lot] = False
@@ -109,7 +108,7 @@ def _changes(names: Sequence[str], pieces: Pieces, sample: Pairs, seed: int) -> 
         changes["typos"] = Typos(pieces, sample, Chance(seed, "typos"))
     if "case" in names:
         changes["case"] = Case(pieces)
-    return {name: change for name, change in changes.items() if name in names}
+    return changes
 
 
 def _edited(pairs: Pairs, edits: Sequence[Edits], rooms: np.ndarray) -> Pairs:
