@@ -40,9 +40,10 @@ def in_stacks(
 
 def _converted(state: optax.OptState, convert: Callable[[Any], Any], params: Any, like: optax.OptState) -> Any:
     """Converts each part of `state` that has an array for each of `params`, as a momentum does."""
+    structure: Any = jax.tree.structure(params)
 
     def is_moment(node: Any) -> bool:
-        return jax.tree.structure(node) == jax.tree.structure(params)
+        return structure == jax.tree.structure(node)
 
     converted = jax.tree.map(lambda node: convert(node) if is_moment(node) else node, state, is_leaf=is_moment)
     return jax.tree.unflatten(jax.tree.structure(like), jax.tree.leaves(converted))

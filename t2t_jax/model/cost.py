@@ -47,10 +47,8 @@ def activation_bytes(config: Config, vocab_size: int, platform: str) -> int:
         kept = (model.num_layers + model.decoder_layers) * size * model.d_model
     else:
         kept = model.num_layers * encoder_layer + model.decoder_layers * decoder_layer
-    # The plain loss keeps float32 logits, their gradient and a 16-bit copy; the lean one, up to two arrays of its type.
+    # The plain loss keeps float32 logits, their gradient and a 16-bit copy; the others, two arrays of the model's type.
     may_be_plain = platform == "tpu" or model.custom or config.train.objective == "custom"
-    bytes_a_logit = 10 if may_be_plain else 8 if size == 4 else 3
-    if config.train.passes > 1:  # each keeps its logits and their gradient
-        bytes_a_logit = max(bytes_a_logit, 2 * size)
+    bytes_a_logit = 10 if may_be_plain else 2 * size
     # One more layer's worth is at work at any time.
     return config.train.passes * length * (kept + decoder_layer + bytes_a_logit * vocab_size)

@@ -364,12 +364,11 @@ def test_a_second_pass_keeps_no_float32_logits_on_a_gpu(gpu_python, tmp_path):
 
 
 @pytest.mark.slow
-def test_base_on_an_h100_takes_at_most_1100_kernels_and_on_the_newest_jax_50_gb(each_gpu_python):
+def test_base_on_an_h100_takes_at_most_950_kernels_and_58_gb(each_gpu_python):
+    """Products are cuBLAS calls, as on a real card, so no pass over the logits is counted as fused into one."""
     figures = each_gpu_python(*plan_command("--gpu=h100", settings=[]))
-    version = each_gpu_python("-c", "import jax, json; print(json.dumps(jax.__version_info__))")
-    assert figures["tokens_per_update"] == 24_576 and figures["kernels"] <= 1100
-    # Older compilers cannot end a product with the ReLU's gradient or a sum, and miss 50 GB.
-    assert figures["memory_traffic_bytes"] <= (50e9 if version >= [0, 12, 1] else 52e9)
+    assert figures["tokens_per_update"] == 24_576 and figures["kernels"] <= 950
+    assert figures["memory_traffic_bytes"] <= 58e9
     # The count is no empty one: all that is kept for the backward pass is written, and later read.
     assert figures["memory_traffic_bytes"] > 2 * figures["bytes_per_device"]
 
