@@ -129,6 +129,9 @@ def add_search(parser: Parser) -> None:
     parser.add_argument("--alpha", type=float, metavar="A", help="the length penalty's exponent")
     parser.add_argument("--length-penalty", choices=("paper", "power"), help="((5 + L) / 6)^A, or L^A")
     parser.add_argument(
+        "--min-length-ratio", type=float, metavar="R", help="a beam's output has at least R times the source's tokens"
+    )
+    parser.add_argument(
         "--max-extra-length", type=int, metavar="N", help="the output's limit is the source's length plus N tokens"
     )
 

@@ -91,6 +91,7 @@ def _load(args: Namespace) -> "t2t_jax.Translator":
 
 def run_train(args: Namespace) -> None:
     from t2t_jax.store.work_folder import WorkFolder
+    from t2t_jax.training.length_penalty import describe_choice
 
     config = _changes_to_stored_run(args) if args.config is None else _run_config(args)
 
@@ -105,8 +106,8 @@ def run_train(args: Namespace) -> None:
                 lines.append(f"{overlap:,} of these sources also occur in training, which raises the score")
         if results["model_steps"] == [0]:
             lines.append("training did not improve on the starting model, so its weights are kept")
-        if (alpha := results["chosen_alpha"]) is not None:
-            lines.append(f"the length penalty was chosen on the validation set: decode.alpha={alpha:g}")
+        if chosen := WorkFolder(folder).chosen_settings():
+            lines.append(describe_choice(chosen))
         return "\n".join([*lines, f"the model is in {folder / 'model'}"])
 
     prints = _connect(args)

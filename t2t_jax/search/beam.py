@@ -108,6 +108,7 @@ class Beams(NamedTuple):
     finished: Hypotheses
     done: Bool[Array, " B"]
     limits: Int[Array, " B"]  # the most tokens
+    floors: Int[Array, " B"]  # the fewest tokens before the end token
     prefix: Int[Array, "B _"] | None
 
 
@@ -142,8 +143,13 @@ class BeamSearch:
         _, beams = jax.lax.while_loop(goes_on, advance, (jnp.int32(0), self.start(model_state, limits, prefix)))
         return beams.finished
 
-    def start(self, model_state: State, limits: Int[Array, " B"], prefix: Int[Array, "B _"] | None) -> Beams:
-        """Each row starts with one empty hypothesis. The other W - 1 have no probability."""
+    def start(
+        self, model_state: State, limits: Int[Array, " B"], prefix: Int[Array, "B _"] | None, floors: Array | int = 0
+    ) -> Beams:
+        """Each row starts with one empty hypothesis. The other W - 1 have no probability.
+
+        `floors` raises `min_length` for some rows. It needs a beam of two or more, so that another token is at hand.
+        """
         limits = jnp.minimum(limits, self.max_length)
         no_score = filled(limits, (self.nbest,), -jnp.inf, jnp.float32)
         return Beams(
@@ -158,6 +164,7 @@ class BeamSearch:
             ),
             done=limits <= 0,
             limits=limits,
+            floors=jnp.maximum(floors, filled(limits, (), self.min_length, jnp.int32)),
             prefix=prefix,
         )
 
@@ -195,6 +202,8 @@ class BeamSearch:
     def choose(self, position: Position, beams: Beams, best: Extensions) -> tuple[Beams, Int[Array, "B W"]]:
         """Sorts the extensions into finished and live ones. Also returns the parent of each live one."""
         length = jnp.reshape(position + 1, (-1, 1))  # that of each row's extensions
+        is_too_short = (best.tokens == self.eos_id) & (length <= beams.floors[:, None])
+        best = best._replace(log_probs=jnp.where(is_too_short, -jnp.inf, best.log_probs))
         is_last = jnp.arange(self.max_length) == length[..., None] - 1
         ids = jnp.where(is_last, best.tokens[..., None], gather_beams(beams.ids, best.parents))
         ends = (best.tokens == self.eos_id) | (length >= beams.limits[:, None])

@@ -70,11 +70,9 @@ class LiveSearch(FastSearch):
         offsets = jnp.where(is_live, beams.log_probs - rows.spread(jax.nn.logsumexp(logits, axis=-1)), -jnp.inf)
         prefix = None if beams.prefix is None else beams.prefix[rows.sentences]
         positions = jnp.broadcast_to(position, beams.done.shape)[rows.sentences]
-        # `min_length` is applied to the best extensions alone, which spares a CPU a copy of all the logits.
+        # `choose` sees to `min_length`, on the best extensions alone, which spares a CPU a copy of all the logits.
         logits = dataclasses.replace(self, min_length=0).restrict(logits[:, None], positions, prefix)[:, 0]
-        best = best_extensions_of_rows(logits, rows.row_of, offsets, 2 * self.beam_size)
-        ends_too_early = (best.tokens == self.eos_id) & (jnp.reshape(position, (-1, 1)) < self.min_length)
-        return best._replace(log_probs=jnp.where(ends_too_early, -jnp.inf, best.log_probs)), model_state
+        return best_extensions_of_rows(logits, rows.row_of, offsets, 2 * self.beam_size), model_state
 
 
 def _is_hopeless(beams: Beams, position: Position) -> Bool[Array, "B W"]:

@@ -19,6 +19,7 @@ from t2t_jax.store.lock import LOCK, Lock, locked
 from t2t_jax.store.model_folder import CONFIG, is_model_folder
 
 log = logging.getLogger(__name__)
+CHOSEN = {"chosen_alpha": "decode.alpha", "chosen_min_length_ratio": "decode.min_length_ratio"}  # in results.json
 
 
 class Output(NamedTuple):
@@ -124,9 +125,10 @@ class WorkFolder:
         """The step at which the run ended, if it has."""
         return files.read_json(self.results, "steps")["steps"] if self.results.exists() else None
 
-    def chosen_alpha(self) -> float | None:
-        """The length penalty that the finished model has in place of the run's, if one was chosen."""
-        return files.read_json(self.results).get("chosen_alpha") if self.results.exists() else None
+    def chosen_settings(self) -> dict[str, float]:
+        """Those that the finished run chose for its model."""
+        results = files.read_json(self.results) if self.results.exists() else {}
+        return {setting: results[name] for name, setting in CHOSEN.items() if results.get(name) is not None}
 
     def read_metrics(self) -> list[dict[str, Any]]:
         """Every whole line of the log. A killed run may have left half of one."""

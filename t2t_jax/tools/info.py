@@ -36,8 +36,8 @@ def info(source: files.PathLike, overrides: Iterable[str] = ()) -> dict[str, Any
         config = folder.stored_config()  # a model folder stores it in the same way
         if (folder.data / MANIFEST).exists():
             config = config.replace({"vocab.size": len(Prepared(folder.data).vocabulary)})
-        if not checkpoint and (alpha := folder.chosen_alpha()) is not None:
-            config = config.replace({"decode.alpha": alpha})
+        if not checkpoint:
+            config = config.replace(folder.chosen_settings())
         config = config.replace(parse_overrides(overrides))
     else:
         config = load_config(source, overrides)

@@ -10,9 +10,10 @@ import jax
 
 from t2t_jax import __version__
 from t2t_jax.model.cost import count_parameters, update_flops
+from t2t_jax.store.work_folder import CHOSEN
 from t2t_jax.training.monitor import Monitor
 from t2t_jax.training.run import Run
-from t2t_jax.training.selection import FinalModel, with_alpha
+from t2t_jax.training.selection import FinalModel
 from t2t_jax.training.validation import score_test_set
 from t2t_jax.translate.translator import Translator
 
@@ -20,18 +21,18 @@ LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "sen
 
 
 def collect_results(
-    run: Run, monitor: Monitor, final: FinalModel, alpha: float | None, valid: dict[str, float] | None, test: bool
+    run: Run, monitor: Monitor, final: FinalModel, chosen: dict[str, float], valid: dict[str, float] | None, test: bool
 ) -> dict[str, Any]:
     """Scores the model as it is stored on the test sets, unless `test` is false. All hosts must call it.
 
-    `alpha` is the length penalty that was chosen for it, if one was, and `valid` has its validation figures.
+    `chosen` has the settings that were chosen for it, and `valid` has its validation figures.
     """
-    translator = Translator(with_alpha(run.config, alpha), run.data.vocabulary, final.params, run.custom.model)
+    translator = Translator(run.config.replace(chosen), run.data.vocabulary, final.params, run.custom.model)
     progress, test_sets, record = monitor.progress, run.data.sets("test") if test else [], run.record()
     scored = {each.name: score_test_set(translator, run, each, monitor.signals) for each in test_sets}
     return {
         "valid": valid,
-        "chosen_alpha": alpha,
+        **{name: chosen.get(setting) for name, setting in CHOSEN.items()},
         "test": next((each.scores for each in scored.values()), None),
         "test_sets": {name: each.scores for name, each in scored.items()},
         "test_in_training": {each.name: run.data.report[each.key].get("in_training") for each in test_sets},

@@ -22,7 +22,7 @@ from t2t_jax.model.custom import ModelMaker, build_model, describe_variant
 from t2t_jax.model.transformer import Transformer, param_shapes
 from t2t_jax.store.loading import load_model
 from t2t_jax.store.model_folder import Trained
-from t2t_jax.store.work_folder import Change, Record, Start, WorkFolder
+from t2t_jax.store.work_folder import CHOSEN, Change, Record, Start, WorkFolder
 from t2t_jax.tasks import task_for
 from t2t_jax.training import resuming
 from t2t_jax.training.layout import settle_for_devices
@@ -169,7 +169,7 @@ def resolve(
     if not data_dir and record and (is_replay or not sources.is_named(command.data)):
         data_dir = record.data_dir
     command = resuming.inherit_data(_adopt_model_settings(command, model), source, keeps_langs=bool(earlier))
-    if "decode.alpha" in stated and "decode.choose_alpha" not in stated:
+    if stated.keys() & CHOSEN.values() and "decode.choose_alpha" not in stated:
         command = command.replace({"decode.choose_alpha": False})
 
     if init_from is not None and command.train.auto:

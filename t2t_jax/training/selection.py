@@ -1,13 +1,13 @@
 """Which checkpoints are kept, when the run stops, and which weights become its model."""
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from t2t_jax.config import Config, TrainConfig
+from t2t_jax.config import TrainConfig
 from t2t_jax.devices import parallel
 from t2t_jax.model.transformer import Params
 from t2t_jax.store.loading import is_candidate, last_regular, load_checkpoints, merit, rank
@@ -141,25 +141,24 @@ def choose_final_model(run: Run, selection: Selection, signals: Signals) -> Fina
 
 
 def validate_final_model(
-    run: Run, selection: Selection, final: FinalModel, signals: Signals, alpha: float | None
+    run: Run, selection: Selection, final: FinalModel, signals: Signals, chosen: Mapping[str, float]
 ) -> dict[str, float] | None:
-    """Its figures with the chosen length penalty, if there is a validation set. All hosts must call it."""
+    """Its figures with the settings that were chosen for it, if there is a validation set. All hosts must call it."""
     if not run.data.sets("valid"):
         return None
     match final.steps:
-        case [step] if alpha is None and step > run.first_step and step in selection.figures:
+        case [step] if not chosen and step > run.first_step and step in selection.figures:
             return selection.figures[step]  # the loop has just validated these weights, with this config
-    return validate_weights(run, final.params, signals, alpha)
-
-
-def with_alpha(config: Config, alpha: float | None) -> Config:
-    """`config` with the length penalty that was chosen for the model, if one was."""
-    return config if alpha is None else config.replace({"decode.alpha": alpha})
+    return validate_weights(run, final.params, signals, chosen)
 
 
 def validate_weights(
-    run: Run, params: Params, signals: Signals, alpha: float | None = None, most_lines: int | None = None
+    run: Run,
+    params: Params,
+    signals: Signals,
+    changes: Mapping[str, float] | None = None,
+    most_lines: int | None = None,
 ) -> dict[str, float]:
     """`validate_set` for the set that selects."""
-    translator = Translator(with_alpha(run.device_config, alpha), run.data.vocabulary, params, run.custom.model)
+    translator = Translator(run.device_config.replace(changes or {}), run.data.vocabulary, params, run.custom.model)
     return validate_set(translator, run.data, run.data.sets("valid")[0], signals, most_lines)

@@ -23,13 +23,13 @@ from t2t_jax.store.model_folder import CONFIG, read_model, save_model
 from t2t_jax.store.work_folder import WorkFolder
 from t2t_jax.tasks import task_for
 from t2t_jax.training.layout import memory_advice
-from t2t_jax.training.length_penalty import choose_alpha
+from t2t_jax.training.length_penalty import choose_length
 from t2t_jax.training.monitor import Callback, Monitor, Progress
 from t2t_jax.training.objective import Objective
 from t2t_jax.training.results import collect_results
 from t2t_jax.training.resuming import announce_changes, check_resume
 from t2t_jax.training.run import Run, resolve, with_data, with_manifest
-from t2t_jax.training.selection import FinalModel, choose_final_model, validate_final_model, with_alpha
+from t2t_jax.training.selection import FinalModel, choose_final_model, validate_final_model
 from t2t_jax.training.step import Custom
 from t2t_jax.training.validation import warn_of_long_sources
 
@@ -150,12 +150,12 @@ def train(
             final = FinalModel(read_model(work.model, model).params, files.read_json(work.results).get("model_steps"))
         else:
             final = choose_final_model(run, selection, monitor.signals)
-        alpha = choose_alpha(run, final.params, monitor.signals)
-        as_used = with_alpha(run.config, alpha)
+        chosen = choose_length(run, final.params, monitor.signals)
+        as_used = run.config.replace(chosen)
         parallel.on_first_host(work.check_lock)
         parallel.on_first_host(lambda: save_model(work.model, as_used, run.data.vocabulary, final.params))
-        valid = validate_final_model(run, selection, final, monitor.signals, alpha)
-        results = collect_results(run, monitor, final, alpha, valid, test)
+        valid = validate_final_model(run, selection, final, monitor.signals, chosen)
+        results = collect_results(run, monitor, final, chosen, valid, test)
         parallel.on_first_host(lambda: work.remove_outputs(but=results["outputs"]))
         parallel.on_first_host(lambda: files.write_json(work.results, results))
         monitor.signals.check()

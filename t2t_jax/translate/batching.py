@@ -5,6 +5,7 @@ Beam search takes long queues, which a pool works through. Sampling and scoring 
 
 import concurrent.futures
 import dataclasses
+import functools
 import itertools
 import math
 import os
@@ -24,6 +25,7 @@ from t2t_jax.translate.programs import Network, Rows, compiled_sample, compiled_
 T = TypeVar("T")
 Ids = Sequence[int]
 CPU_SENTENCES, ACCELERATOR_SENTENCES = 32, 128  # the most that each device works on at once
+CPU_FULL_POOLS = 8  # With enough sentences to fill this many, a wide model's pool is twice as large.
 CPU_WORKERS = 4  # the most programs that run at once, each with a cache of its own
 CPU_POOL_TOKENS, ACCELERATOR_POOL_TOKENS = 8192, 32_768  # the most source tokens times hypotheses in a pool
 CPU_TOKENS_A_CHANNEL = 32  # A narrow model's weights are quick to read, so a smaller pool, which drains sooner, serves.
@@ -57,14 +59,15 @@ class Capacity(NamedTuple):
 
     @classmethod
     def of(cls, network: Network, sentence_count: int) -> "Capacity":
-        """A length has only two shapes: one for a line or two, as typed, and one for more."""
+        """A length has few shapes: one for a line or two, as typed, and one or two for more."""
         capacity = cls(network.mesh.size)
         if network.mesh.devices[0].platform == "cpu":
             d_model = max(model.config.d_model for model, _ in network.members())
+            scale = 2 if d_model > NARROW and sentence_count >= CPU_FULL_POOLS * CPU_SENTENCES else 1
             capacity = capacity._replace(
                 workers=min(os.cpu_count() or 1, CPU_WORKERS),  # one step is too small to keep several cores busy
-                sentences=CPU_SENTENCES,
-                pool_tokens=min(CPU_POOL_TOKENS, CPU_TOKENS_A_CHANNEL * max(NARROW, d_model)),
+                sentences=scale * CPU_SENTENCES,
+                pool_tokens=min(scale * CPU_POOL_TOKENS, CPU_TOKENS_A_CHANNEL * max(NARROW, d_model)),
                 room_ratio=1.5 if d_model <= NARROW else 2,
             )
         return capacity._replace(sentences=1) if sentence_count <= 2 * capacity.devices else capacity
@@ -93,15 +96,18 @@ class Queue(NamedTuple):
 def _search_in_queues(
     network: Network, search: Search, requests: Sequence[Request], padded_prefix: int, capacity: Capacity
 ) -> list[Hypotheses]:
-    any_alpha = dataclasses.replace(search, decode=search.decode.model_copy(update={"alpha": 0.0}))
+    # These two reach the program as arrays, so that other values need no compiling.
+    any_length = search.decode.model_copy(update={"alpha": 0.0, "min_length_ratio": 0.0})
+    program = functools.partial(compiled_search, dataclasses.replace(search, decode=any_length))
+    min_length_ratio = search.decode.min_length_ratio if search.width > 1 else 0.0
 
     def launch(queue: Queue) -> Outcome:
         picked = []
         for device in range(capacity.devices):
             share = [requests[index] for index in queue.indices[device :: capacity.devices]]
             picked += share + [Request([])] * (queue.device_rows - len(share))
-        rows = _as_rows(picked, queue.length, padded_prefix)
-        return compiled_search(any_alpha, queue.pool, network, rows, float(search.decode.alpha))
+        rows = _as_rows(picked, queue.length, padded_prefix, min_length_ratio)
+        return program(queue.pool, network, rows, float(search.decode.alpha))
 
     results: list[Any] = [None] * len(requests)
     lengths = {index: len(request.ids) for index, request in enumerate(requests)}
@@ -156,7 +162,7 @@ def pool_shape(search: Search, length: int, padded_prefix: int, capacity: Capaci
     return PoolShape(slots, refill, room + padded_prefix)
 
 
-def _as_rows(requests: Sequence[Request], length: int, padded_prefix: int) -> Rows:
+def _as_rows(requests: Sequence[Request], length: int, padded_prefix: int, min_length_ratio: float = 0.0) -> Rows:
     prefix = None
     if padded_prefix:
         forced = pad([request.prefix or [] for request in requests], padded_prefix)
@@ -167,6 +173,7 @@ def _as_rows(requests: Sequence[Request], length: int, padded_prefix: int) -> Ro
         "line_numbers": np.array([request.line_number for request in requests], np.int32),
         "places_in_line": np.array([request.place_in_line for request in requests], np.int32),
         "word_counts": np.array([request.word_count for request in requests], np.int32),
+        "floors": np.array([min_length_ratio * len(request.ids[:-1]) for request in requests], np.int32),
         "prefix": prefix,
     }
     return Rows(**arrays)

@@ -18,7 +18,7 @@ from t2t_jax.translate.spelling import Speller
 
 Split = Literal["sentences", "long"]
 MAX_LANGUAGES_NAMED = 30  # in one message
-BEAM_OPTIONS = ("search", "beam_size", "alpha", "length_penalty")  # which mean nothing to random draws
+BEAM_OPTIONS = ("search", "beam_size", "alpha", "length_penalty", "min_length_ratio")  # not for random draws
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +54,7 @@ class SearchOptions(TypedDict, total=False):
     beam_size: int | None
     alpha: float | None
     length_penalty: str | None
+    min_length_ratio: float | None
     max_extra_length: int | None
     nbest: int
     mbr: int | None

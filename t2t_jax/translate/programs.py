@@ -51,6 +51,7 @@ class Rows(NamedTuple):
     line_numbers: Int[Array, " B"]  # for sampling
     places_in_line: Int[Array, " B"]  # for sampling
     word_counts: Int[Array, " B"]  # for a constraint
+    floors: Int[Array, " B"]  # the fewest tokens of the output, for a beam
     prefix: Int[Array, "B _"] | None  # padded with -1
 
 
@@ -74,7 +75,7 @@ def compiled_search(search: Search, pool: PoolShape, network: Network, queue: Ro
 
         def start(encoded: _Encoded) -> Beams:
             state = _decoder(search, network, encoded, beam_search.state_size(pool.room)).state
-            return beam_search.start(state, _limits(search, encoded.rows), encoded.rows.prefix)
+            return beam_search.start(state, _limits(search, encoded.rows), encoded.rows.prefix, encoded.rows.floors)
 
         return search_queue(beam_search, pool, queue, queue.source.segments[:, 0].sum(), encode, start)
 

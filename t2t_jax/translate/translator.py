@@ -116,6 +116,8 @@ class Translator:
             beam_size: In place of its `decode.beam_size`.
             alpha: In place of its `decode.alpha`.
             length_penalty: In place of its `decode.length_penalty`.
+            min_length_ratio: In place of its `decode.min_length_ratio`: the fewest tokens of the output for each of the
+                source. Like the penalty, it does not apply to greedy search.
             max_extra_length: In place of its `decode.max_extra_length`: by how many tokens the output may be longer
                 than its source. Output that is cut off there gets a warning. Giving it turns `decode.more_room` off.
             nbest: How many hypotheses to return for each sentence, by default 1. The model's beam is widened if it

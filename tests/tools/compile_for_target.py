@@ -26,7 +26,7 @@ pool = batching.pool_shape(search, 32, padded_prefix=0, capacity=batching.Capaci
 count = mesh.size * pool.slots * batching.QUEUE_GROUPS
 ids, numbers, batch = (jax.ShapeDtypeStruct(x, np.int32, sharding=rows) for x in ((count, 32), (count,), (64, 16)))
 queue, tokens = (
-    programs.Rows(t2t_jax.Tokens(ids, ids, ids), numbers, numbers, numbers, numbers, None),
+    programs.Rows(t2t_jax.Tokens(ids, ids, ids), numbers, numbers, numbers, numbers, numbers, None),
     t2t_jax.Tokens(*[batch] * 3),
 )
 traced_programs = {

@@ -15,6 +15,7 @@ from t2t_jax.training.signals import Interrupted
 from tests.support import ROOT, assert_same_run, logged, write_corpus
 
 CAPTIONS = CorpusProfile(text_bytes=600_000, long_sentence_bytes=140, alphabet=90, has_tags=False)
+LARGE = CAPTIONS._replace(text_bytes=20_000_000)
 QUICK = ["model.d_model=16", "model.num_layers=1", "train.steps=8", "train.eval_every=4", "train.log_every=1"]
 QUICK += ["decode.beam_size=1", "decode.max_extra_length=0"]
 
@@ -39,21 +40,23 @@ def test_a_corpus_at_either_end_of_a_row_of_the_manual_gets_that_rows_settings()
             model, train = config.model, config.train
             settings = [config.vocab.size, model.num_layers, model.d_model, model.dropout, f"`{train.objective}`"]
             settings += [f"{train.both_directions_steps / train.steps:g}", train.batch_tokens, train.steps]
-            assert cells == [str(value) for value in (*settings, train.learning_rate)]
+            shares = f"{train.copy_rate:g} / {train.typo_rate:g} / {train.join_rate:g}"
+            assert cells == [str(value) for value in (*settings, train.learning_rate, shares)]
         above_the_row_before = most_bytes + 1
 
 
 def test_a_larger_corpus_never_gets_a_smaller_model_or_a_shorter_run():
     configs = [chosen(text_bytes=int(10 ** (power / 4))) for power in range(8, 44)]
-    for key in ("vocab.size", "model.num_layers", "model.d_model", "train.batch_tokens", "train.steps"):
-        values = [config.flat()[key] for config in configs]
+    flat = [each.flat() | {"tokens": each.train.steps * each.train.batch_tokens} for each in configs]
+    for key in ("vocab.size", "model.num_layers", "model.d_model", "train.batch_tokens", "tokens"):
+        values = [settings[key] for settings in flat]
         assert values == sorted(values) and values[0] < values[-1]
     assert len({config.train.steps for config in configs}) == len(SIZES)
 
 
 def test_the_users_settings_stay_and_others_follow_from_them(tmp_path):
     (tmp_path / "mine.toml").write_text('extends = "auto"\n[model]\nd_model = 512\ndropout = 0.0\n')
-    config = fit_to_corpus(load_config(tmp_path / "mine.toml", ["train.steps=600"]), CAPTIONS)
+    config = fit_to_corpus(load_config(tmp_path / "mine.toml", ["train.steps=600"]), LARGE)
     model, train = config.model, config.train
     assert (model.d_model, model.dropout, model.d_ff, model.num_heads) == (512, 0, 2048, 8)
     assert (train.steps, train.both_directions_steps, train.warmup_steps, train.eval_every) == (600, 180, 20, 30)
@@ -68,11 +71,13 @@ def test_three_layers_or_more_are_pre_norm_unless_the_user_says_otherwise():
 def test_long_sentences_a_large_alphabet_and_tags_are_provided_for():
     assert [chosen(long_sentence_bytes=size).data.max_length for size in (10, 450, 9000)] == [64, 160, 256]
     assert chosen(alphabet=3000).vocab.size - chosen().vocab.size == 2944
-    assert chosen(has_tags=True).train.both_directions_steps == 0 < chosen().train.both_directions_steps
+    tagged, plain = (chosen(text_bytes=LARGE.text_bytes, has_tags=tags).train for tags in (True, False))
+    assert tagged.both_directions_steps == 0 < plain.both_directions_steps
 
 
 def test_translation_is_augmented_unless_the_user_says_otherwise_and_the_papers_presets_are_not():
-    assert chosen().train.augment == ("copies", "typos")
+    assert chosen().train.augment == ("copies", "joins", "typos")
+    assert chosen("train.join_rate=0").train.augment == chosen(**LARGE._asdict()).train.augment == ("copies", "typos")
     assert chosen("train.augment=none").train.augment == chosen("data.task=parsing").train.augment == ()
     assert not any(load_config(name).train.augment for name in ("base_ende", "big_ende", "base_enfr", "big_enfr"))
 

@@ -32,14 +32,14 @@ def test_the_choice_has_the_references_length_if_that_does_any_good(length_ratio
         tried.append(alpha)
         return Trial(alpha, length_ratio(alpha), chrf(alpha), bleu=2.0)
 
-    assert chosen[0] <= best_trial(attempt, 1.0).alpha <= chosen[1]
+    assert chosen[0] <= best_trial(attempt, 1.0, length_penalty.ALPHAS).value <= chosen[1]
     assert len(tried) == len(set(tried)) <= 6
 
 
 def test_auto_chooses_and_the_papers_presets_and_parsers_do_not():
     assert load_config("auto").decode.choose_alpha and not load_config("base_ende").decode.choose_alpha
     parser = SimpleNamespace(config=load_config("auto", ["data.task=parsing"]))
-    assert length_penalty.choose_alpha(parser, params=None, signals=None) is None
+    assert length_penalty.choose_length(parser, params=None, signals=None) == {}
 
 
 def test_a_given_alpha_is_final_unless_the_choice_is_asked_for_with_it_as_in_a_runs_results(tmp_path):
@@ -89,3 +89,22 @@ def test_asking_a_finished_run_for_the_choice_keeps_its_validations(corpus, tmp_
     before = logged(run, "valid_loss")
     results = t2t_jax.train({"decode.choose_alpha": True}, run)
     assert results["config"]["decode"]["choose_alpha"] and logged(run, "valid_loss") == before and len(before) == 4
+
+
+@pytest.mark.slow
+def test_where_no_penalty_gives_enough_a_least_length_makes_up_the_rest(cli, tmp_path, monkeypatch):
+    pairs, run = demo_pairs("test")[:2], tmp_path / "run"
+    settings = "decode.choose_alpha=true", "decode.beam_size=2", "train.steps=2"
+    command = tiny_command(write_corpus(tmp_path, 20), run, *settings)
+
+    def predict(translator, sources):
+        decode = translator.config.decode
+        share = max(0.4 + decode.alpha / 10, decode.min_length_ratio / 1.2)
+        return [(dict(pairs)[source] * 2)[: round(share * len(dict(pairs)[source]))] for source in sources]
+
+    monkeypatch.setattr("t2t_jax.training.validation.predict", predict)
+    assert "decode.min_length_ratio=1.2\n" in cli(*command, "--valid", *write_corpus(tmp_path, pairs, "valid")).out
+    assert t2t_jax.load(run).config.decode.min_length_ratio == 1.2
+    assert t2t_jax.info(run)["config"]["decode"]["min_length_ratio"] == 1.2
+    cli("train", "--workdir", run, "--set=decode.min_length_ratio=0")
+    assert t2t_jax.load(run).config.decode.min_length_ratio == 0

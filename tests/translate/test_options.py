@@ -69,3 +69,14 @@ def test_a_multilingual_model_asks_for_a_language_only_if_a_line_needs_one():
         model.translate(["42"])
     with pytest.raises(InputError, match="choose one with --to, not it"):
         model.translate([], to="it")
+
+
+@pytest.mark.parametrize("search", ["exact", "fast"])
+def test_a_beam_writes_at_least_the_given_share_of_each_sources_tokens(trained, search):
+    translator, sources = t2t_jax.load(trained), ["The dog has seen the cat.", "The dog has seen the cat. The cat."]
+    lengths = [len(ids) - 1 for ids in translator.vocabulary.encode(sources)]
+
+    def written(ratio):
+        return [len(best.ids) - 1 for best, *_ in translator.search(sources, search=search, min_length_ratio=ratio)]
+
+    assert all(free < 2 * length <= held for free, length, held in zip(written(0), lengths, written(2), strict=True))
