@@ -39,7 +39,7 @@ class Size(NamedTuple):
 
 
 SIZES = (
-    Size(0.4, 1024, 2, 128, 0.1, "simcut", 0.3, 1024, 3000, 0.005),
+    Size(0.4, 1024, 2, 128, 0.1, "cross_entropy", 0, 1024, 4000, 0.005, copy_rate=0.45, typo_rate=0.1, join_rate=0.5),
     Size(1.5, 2048, 2, 128, 0.05, "cross_entropy", 0, 1024, 7000, 0.005, copy_rate=0.45, typo_rate=0.1, join_rate=0.5),
     Size(4, 4096, 3, 128, 0.03, "simcut", 0, 2048, 5000, 0.005, copy_rate=0.35, typo_rate=0.35, join_rate=0.3),
     Size(8, 4096, 3, 192, 0.15, "cross_entropy", 0, 2048, 6000, 0.004),  # width in place of a second pass

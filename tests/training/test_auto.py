@@ -156,8 +156,8 @@ def test_settings_are_checked_against_what_auto_chose_and_not_against_the_defaul
     data = {"data.train": [write_corpus(tmp_path, 100)]}
     with pytest.raises(InputError, match=r"6 does not divide 128 .*train\.auto chose"):
         t2t_jax.prepare(load_config("auto", ["model.num_heads=6"]).replace(data), tmp_path / "heads")
-    with pytest.raises(InputError, match="LAST ≤ 3000"):
-        t2t_jax.train(load_config("auto").replace(data), tmp_path / "run", profile=(3000, 3001))
+    with pytest.raises(InputError, match="LAST ≤ 4000"):
+        t2t_jax.train(load_config("auto").replace(data), tmp_path / "run", profile=(4000, 4001))
     with pytest.raises(InputError, match="'encoder_2' names no part"):
         t2t_jax.train(load_config("auto", ["train.freeze=encoder_2"]).replace(data), tmp_path / "run")
     assert not (tmp_path / "run").exists() and not (tmp_path / "heads").exists()
