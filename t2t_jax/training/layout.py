@@ -20,6 +20,7 @@ from t2t_jax.training.attention_choice import choose_attention
 log = logging.getLogger(__name__)
 # A CPU reports no memory, and gains little from larger micro-batches. Its heap may keep several times this much.
 CPU_ACTIVATION_BYTES = 1 << 30
+WORKSPACE_BYTES = 32 << 20  # cuBLAS's, on an H100
 USABLE_MEMORY = 0.9  # the rest is left for validation, checkpoints on their way out, and gaps between arrays
 
 
@@ -77,7 +78,7 @@ def parameter_bytes(config: Config, vocab_size: int, devices: int) -> int:
     """What a device holds whatever the size of a micro-batch."""
     state = 12 / devices if config.train.shard_optimizer else 12  # weights and two moments, in float32
     working = 4 + 4 + 2  # a micro-batch's gradients, their sum, and the weights in 16 bits
-    return int((state + working) * count_parameters(Transformer(config.model, vocab_size)))
+    return WORKSPACE_BYTES + int((state + working) * count_parameters(Transformer(config.model, vocab_size)))
 
 
 @functools.cache
