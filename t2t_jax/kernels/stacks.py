@@ -1,5 +1,6 @@
 """Runs an optimizer on stacks of like matrices. A product of two small matrices leaves most of a GPU idle."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -25,9 +26,7 @@ def in_stacks(
             return [jnp.stack([leaves[i] for i in group]) for group in groups]
 
         def unstack(stacks: list[jax.Array]) -> Any:
-            leaves = {
-                i: x for group, each in zip(groups, stacks, strict=True) for i, x in zip(group, each, strict=True)
-            }
+            leaves = dict(zip(itertools.chain(*groups), itertools.chain(*stacks), strict=True))
             return jax.tree.unflatten(structure, [leaves[i] for i in range(len(arrays))])
 
         stacks = stack(gradients)
