@@ -15,6 +15,7 @@ from t2t_jax.data.datasets.demo import demo_pairs
 from tests.support import ROOT, write_corpus
 
 PAGES = {page.name: page.read_text() for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+ALL_PAGES = PAGES | {"CHANGELOG.md": (ROOT / "CHANGELOG.md").read_text()}
 
 
 def blocks(language, page):
@@ -99,10 +100,10 @@ def test_the_recipes_run(cli, tmp_path, monkeypatch):
     assert (tmp_path / "dev.fr").read_text().count("\n") == 4
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", ALL_PAGES)
 def test_links_lead_somewhere(page):
-    folder = ROOT if page == "README.md" else ROOT / "docs"
-    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", PAGES[page]):
+    folder = ROOT if page in ("README.md", "CHANGELOG.md") else ROOT / "docs"
+    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", ALL_PAGES[page]):
         target = folder / (file or page)
         assert target.exists(), file
         if anchor:

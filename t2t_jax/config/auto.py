@@ -1,4 +1,4 @@
-"""The rule by which `train.auto` chooses settings for a corpus. `docs/own-data.md` has the same table."""
+"""The rule by which `train.auto` chooses settings for a corpus. `docs/own-data.md` shows the main sizes."""
 
 import logging
 import math

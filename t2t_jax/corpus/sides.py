@@ -1,4 +1,4 @@
-"""From the records of any format to pairs. `choose_sides` is the rule that `docs/formats.md` lists."""
+"""From the records of any format to pairs. `choose_sides` is the rule that `docs/formats.md` outlines."""
 
 import dataclasses
 import functools

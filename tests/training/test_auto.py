@@ -33,15 +33,15 @@ def test_a_corpus_at_either_end_of_a_row_of_the_manual_gets_that_rows_settings()
     rows = [row.replace(",", "").split(" | ") for row in re.findall(r"^\| ((?:[\d,.]+ MB|More) .*) \|$", page, re.M)]
     assert len(rows) == len(SIZES)
     above_the_row_before = 1
-    for limit, _, *cells, _ in rows:
+    for (limit, *cells), size in zip(rows, SIZES, strict=True):
         most_bytes = round(1e6 * float(limit.removesuffix(" MB").replace("More", "1e6")))
         for text_bytes in (above_the_row_before, most_bytes):
             config = chosen(text_bytes=text_bytes)
             model, train = config.model, config.train
-            settings = [config.vocab.size, model.num_layers, model.d_model, model.dropout, f"`{train.objective}`"]
-            settings += [f"{train.both_directions_steps / train.steps:g}", train.batch_tokens, train.steps]
-            shares = f"{train.copy_rate:g} / {train.typo_rate:g} / {train.join_rate:g}"
-            assert cells == [str(value) for value in (*settings, train.learning_rate, shares)]
+            assert list(map(int, cells)) == [config.vocab.size, model.num_layers, model.d_model, train.steps]
+            assert (model.dropout, train.both_directions_steps / train.steps) == (size.dropout, size.both_directions)
+            for name in ("objective", "batch_tokens", "learning_rate", "copy_rate", "typo_rate", "join_rate"):
+                assert getattr(train, name) == getattr(size, name)
         above_the_row_before = most_bytes + 1
 
 
