@@ -94,78 +94,91 @@ def add_model(parser: Parser) -> None:
 
 
 def add_device(parser: Any) -> None:
-    parser.add_argument("--device", choices=("tpu", "gpu", "cpu"), help="fail unless JAX finds this kind")
+    parser.add_argument("--device", choices=("tpu", "gpu", "cpu"), help="fail unless JAX can use this device")
 
 
 def add_corpus(parser: Parser, name: str, what: str, **options: Any) -> None:
-    text = f"{what}: two aligned files, or one with both sides; a quoted pattern stands for its files"
+    text = f"{what}: two aligned files, or one with both languages; a quoted pattern matches several files"
     parser.add_argument(name, nargs="+", action=_Corpus, metavar="FILE", help=text, **options)
 
 
 def add_encoding(parser: Parser) -> None:
-    parser.add_argument("--encoding", help="of files that are not Unicode, such as cp1252")
+    parser.add_argument("--encoding", help="the encoding of files that are not Unicode, such as cp1252")
 
 
 def add_reading(parser: Parser) -> None:
     parser.add_argument("--langs", metavar="SRC-TGT", help="source and target language, such as en-de")
     add_encoding(parser)
-    parser.add_argument("--corpus-format", choices=FORMATS, help="if it cannot be detected")
+    parser.add_argument("--corpus-format", choices=FORMATS, help="the format, if it is not detected")
     parser.add_argument("--columns", metavar="A,B", help="source and target column, by name or by number from 1")
     parser.add_argument("--header", "--no-header", action=_YesOrNo, nargs=0, help="whether a table has a header row")
 
 
 def add_data(parser: Parser) -> None:
-    parser.add_argument("--workdir", required=True, metavar="DIR", help="a local or gs:// folder for all output")
+    parser.add_argument(
+        "--workdir", required=True, metavar="DIR", help="the work folder for all output, local or gs://"
+    )
     add_corpus(parser, "--train", "training pairs (repeatable)", default=[])
-    add_corpus(parser, "--valid", "validation pairs (repeatable; the first selects)", default=[])
+    add_corpus(
+        parser, "--valid", "validation pairs (repeatable; the first set selects the best checkpoint)", default=[]
+    )
     add_corpus(parser, "--test", "test pairs (repeatable)", default=[])
-    parser.add_argument("--data-dir", metavar="DIR", help="where datasets are looked for, and downloaded to")
+    parser.add_argument("--data-dir", metavar="DIR", help="the folder that datasets are downloaded to and read from")
     add_reading(parser)
 
 
 def add_search(parser: Parser) -> None:
-    parser.add_argument("--search", choices=("exact", "fast"), help="the paper's search, or one that does less work")
-    parser.add_argument("--beam-size", type=int, metavar="N", help="1 is greedy (default: the model's setting)")
-    parser.add_argument("--alpha", type=float, metavar="A", help="the length penalty's exponent")
-    parser.add_argument("--length-penalty", choices=("paper", "power"), help="((5 + L) / 6)^A, or L^A")
     parser.add_argument(
-        "--min-length-ratio", type=float, metavar="R", help="a beam's output has at least R times the source's tokens"
+        "--search", choices=("exact", "fast"), help="the paper's beam search, or one that prunes unlikely hypotheses"
+    )
+    parser.add_argument("--beam-size", type=int, metavar="N", help="1 is greedy (default: the model's setting)")
+    parser.add_argument("--alpha", type=float, metavar="A", help="length penalty exponent; higher gives longer output")
+    parser.add_argument(
+        "--length-penalty", choices=("paper", "power"), help="divide scores by ((5 + length) / 6)^A, or by length^A"
     )
     parser.add_argument(
-        "--max-extra-length", type=int, metavar="N", help="the output's limit is the source's length plus N tokens"
+        "--min-length-ratio", type=float, metavar="R", help="make beam search write at least R times the source length"
+    )
+    parser.add_argument(
+        "--max-extra-length", type=int, metavar="N", help="limit the output to the source length plus N tokens"
     )
 
 
 def add_generation(parser: Parser) -> None:
     parser.add_argument(
-        "--min-length", type=int, metavar="N", help="the output's fewest tokens, as transformers counts"
+        "--min-length", type=int, metavar="N", help="minimum output length in tokens, including the end token"
     )
-    parser.add_argument("--max-length", type=int, metavar="N", help="its most tokens, in place of --max-extra-length")
-    parser.add_argument("--no-repeat-ngram", type=int, metavar="N", help="never write a run of N tokens twice")
-    parser.add_argument("--truncate", action="store_true", help="for the task text: cut an input that is too long")
+    parser.add_argument(
+        "--max-length",
+        type=int,
+        metavar="N",
+        help="maximum output length, including start and end tokens; overrides --max-extra-length and --min-length",
+    )
+    parser.add_argument("--no-repeat-ngram", type=int, metavar="N", help="never repeat a sequence of N tokens")
+    parser.add_argument("--truncate", action="store_true", help="for the text task: cut off inputs that are too long")
 
 
 def add_mbr(parser: Parser) -> None:
-    text = "of N candidates, take the one that agrees best with the others by chrF"
+    text = "minimum Bayes risk decoding: of N candidates, choose the one most similar to the others by chrF"
     parser.add_argument("--mbr", type=int, metavar="N", help=text)
 
 
 def add_split(parser: Parser, default: str) -> None:
-    text = f"cut every line into sentences, or only lines that are too long for the model (default: {default})"
+    text = f"split lines into sentences and protect markup, or split only lines that are too long (default: {default})"
     parser.add_argument("--split", choices=("sentences", "long"), help=text)
 
 
 def add_glossary(parser: Parser) -> None:
-    add_corpus(parser, "--glossary", "terms and the translations that they must get")
+    add_corpus(parser, "--glossary", "terms and their required translations")
 
 
 def add_ensemble(parser: Parser) -> None:
-    text = "further models with MODEL's vocabulary, whose probabilities are averaged with its own"
+    text = "more models with the same vocabulary, whose probabilities are averaged with MODEL's"
     parser.add_argument("--ensemble", nargs="+", action="extend", metavar="MODEL", help=text)
 
 
 def add_one_side(parser: Parser) -> None:
-    parser.add_argument("--corpus-format", choices=("text", "sgml"), help="if it cannot be detected")
+    parser.add_argument("--corpus-format", choices=("text", "sgml"), help="the format, if it is not detected")
     add_encoding(parser)
 
 
@@ -176,24 +189,26 @@ def add_streams(parser: Parser) -> None:
 
 
 def add_scoring(parser: Parser, confidence: bool = True) -> None:
-    parser.add_argument("--style", choices=STYLES, help="a tokenised BLEU, to compare with published scores")
+    parser.add_argument("--style", choices=STYLES, help="how to compute BLEU (default: sacrebleu)")
     if confidence:
         parser.add_argument("--confidence", action="store_true", help="add a bootstrap 95%% interval")
     parser.add_argument("--tokenize", metavar="NAME", help="sacreBLEU's tokeniser, such as 13a, zh or char")
 
 
 def add_json(parser: Parser) -> None:
-    parser.add_argument("--json", action="store_true", help="print the figures as JSON")
+    parser.add_argument("--json", action="store_true", help="print the results as JSON")
 
 
 def add_hosts(parser: Parser) -> None:
     group = parser.add_argument_group("devices and hosts (Cloud TPU pods and Slurm are detected)")
     add_device(group)
     group.add_argument("--coordinator", metavar="HOST:PORT", help="the address of process 0")
-    group.add_argument("--coordinator-port", type=int, metavar="PORT", help="its port, on a TPU pod or under Slurm")
-    group.add_argument("--num-processes", type=int, metavar="N", help="how many take part")
-    group.add_argument("--process-id", type=int, metavar="I", help="this one's number, from 0")
-    group.add_argument("--startup-timeout", type=int, default=600, metavar="S", help="seconds to wait for the others")
+    group.add_argument(
+        "--coordinator-port", type=int, metavar="PORT", help="the port of process 0, on a TPU pod or under Slurm"
+    )
+    group.add_argument("--num-processes", type=int, metavar="N", help="the number of processes")
+    group.add_argument("--process-id", type=int, metavar="I", help="this process's number, from 0")
+    group.add_argument("--startup-timeout", type=int, default=600, metavar="S", help="seconds to wait for all hosts")
 
 
 def add_init_from(parser: Parser) -> None:
@@ -201,7 +216,7 @@ def add_init_from(parser: Parser) -> None:
 
 
 def add_metric(parser: Parser) -> None:
-    text = "what recipes are compared by: a validation figure, such as valid_chrf (the default) or valid_loss"
+    text = "the validation metric that runs are compared by, such as valid_chrf (the default) or valid_loss"
     parser.add_argument("--metric", metavar="NAME", help=text)
 
 
