@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from t2t_jax.base.clean import clean
 from t2t_jax.base.errors import InputError, require
 from t2t_jax.data.tags import source_tag, target_languages, target_tag
-from t2t_jax.data.vocab import SPACE, Side, Token, Vocabulary, cleaned, load_sentencepiece, one_sentence
+from t2t_jax.data.vocab import SPACE, Side, Token, Vocabulary, cleaned, encode_all, load_sentencepiece, one_sentence
 
 START, PAD, END, UNKNOWN, MASK = "<s>", "<pad>", "</s>", "<unk>", "<mask>"
 SPECIAL_TOKENS = (START, PAD, END, UNKNOWN, MASK)
@@ -177,7 +177,7 @@ class FairseqVocabulary(Vocabulary):
     def _encode(self, texts: list[str], languages: Sequence[str]) -> list[list[int]]:
         return [
             [self.code_id(language), *(self.ids.get(piece, self.unk_id) for piece in pieces), self.eos_id]
-            for language, pieces in zip(languages, self._model.encode(texts, out_type=str), strict=True)
+            for language, pieces in zip(languages, encode_all(self._model, texts, out_type=str), strict=True)
         ]
 
     def _read_tags(self, sentence: str) -> _Tagged:

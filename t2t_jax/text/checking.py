@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import regex
 
+from t2t_jax.data.vocab import Vocabulary
 from t2t_jax.text.masking import Masked
 from t2t_jax.text.placing import Snippet
 from t2t_jax.text.sentences import QUOTE, UNSPACED_LETTERS
@@ -36,7 +37,8 @@ _LITERAL = regex.compile(
 )
 _SYMBOLS = regex.compile(_SYMBOL, regex.V1)
 _SINGLE_QUOTED = re.compile(r"(?<![^\s(])['‘‚‹›]\w(?:[^'‘’‚‹›]|(?<=\w)['’](?=\w))*+['‘’‹›]")
-_ONLY_PLAIN_WORDS = re.compile(r"(?:[A-Za-z ,;:?!()-]|\.(?!\w)|(?<=\w)'(?=\w))*+")
+_ONLY_PLAIN_WORDS = re.compile(r"(?:[A-Za-z ,;:?!()-]++|\.(?!\w)|(?<=\w)'(?=\w))*+")
+_DIGIT = re.compile(r"\d")
 _THOUSANDS = re.compile(r"(?<!\d)\d{1,3}(?:[.,'’\s]\d{3})++(?!\d)")
 _SMALL = re.compile(r"(?<![\w.,:])\d\d?(?![.,:]?\d)")
 _TIME = re.compile(r"(?<![\d.:])(\d\d?)(?:[.:]\d\d)?\s?[ap]\.?m\b", re.IGNORECASE)
@@ -67,33 +69,45 @@ class Faults(NamedTuple):
     is_unusable: bool  # It is empty, a span is missing or out of its order, or its digits have run together.
 
 
-def check(
-    masked: Masked, output: Sequence[Snippet], length_ratio: float, unknown_characters: Callable[[str], str]
-) -> Faults:
+def check(masked: Masked, output: Sequence[Snippet], tokens_written: int, vocabulary: Vocabulary) -> Faults:
     """Compares a finished translation with its sentence.
 
     Args:
         masked: The sentence.
         output: Its translation, with the spans in place.
-        length_ratio: The number of tokens that the model wrote, over the number that it read.
-        unknown_characters: Gives those of a text that the model's vocabulary lacks.
+        tokens_written: How many tokens the model wrote.
+        vocabulary: The model's.
     """
     sentence, text = masked.sentence, "".join(snippet.text for snippet in output)
-    visible = list(sentence)
-    for span in masked.spans:
-        visible[span.start : span.end] = OBJECT * (span.end - span.start)
-    words, literals, cuts = "".join(visible), [], []
-    lost_numbers = _lost_numbers(sentence, text)
+    words = _with_spans_hidden(sentence, masked.spans)
+    lost_numbers, literals, cuts = _lost_numbers(sentence, text), [], []
     if not _ONLY_PLAIN_WORDS.fullmatch(sentence):
-        literals = list(_lost_literals(words, sentence, text, lost_numbers, unknown_characters))
+        literals = list(_lost_literals(words, sentence, text, lost_numbers, vocabulary.unknown_characters))
         literals += _lost_quotes(masked, text)
-    if length_ratio < SHORT_OUTPUT and len(_PAUSE.findall(text)) < len(_PAUSE.findall(sentence)):
-        cuts = [end.end() for end in _CLAUSE_END.finditer(words)]
+    if (pauses := len(_PAUSE.findall(sentence))) and len(_PAUSE.findall(text)) < pauses:
+        [shown] = vocabulary.encode([masked.shown], "target")
+        if tokens_written / len(shown) < SHORT_OUTPUT:
+            cuts = [end.end() for end in _CLAUSE_END.finditer(words)]
+    is_whole = text.strip() and (not masked.spans or _has_spans(output, masked.spans))
+    return Faults(literals, cuts, not is_whole or bool(lost_numbers and not literals))
+
+
+def _with_spans_hidden(sentence: str, spans: Sequence[Span]) -> str:
+    """The sentence with `OBJECT` for each character of a span."""
+    if not spans:
+        return sentence
+    characters = list(sentence)
+    for span in spans:
+        characters[span.start : span.end] = OBJECT * (span.end - span.start)
+    return "".join(characters)
+
+
+def _has_spans(output: Sequence[Snippet], spans: Sequence[Span]) -> bool:
+    """Whether it has each span once, and those such as %s in their order."""
     copied = [range(each.origin, each.origin + len(each.text)) for each in output if each.is_copied]
     times_copied = collections.Counter(offset for offsets in copied for offset in offsets)
     ordered = [snippet.origin for snippet in output if snippet.kind is SpanKind.ORDERED]
-    has_its_spans = all(times_copied[span.start] == 1 for span in masked.spans) and ordered == sorted(ordered)
-    return Faults(literals, cuts, not (text.strip() and has_its_spans) or bool(lost_numbers and not literals))
+    return all(times_copied[span.start] == 1 for span in spans) and ordered == sorted(ordered)
 
 
 def _lost_literals(
@@ -176,10 +190,9 @@ def _has_symbol(symbol: str, sentence: str, text: str) -> bool:
 
 def _lost_numbers(sentence: str, text: str) -> set[str]:
     """The source's runs of digits that the translation lacks, however the two separate thousands and decimals."""
-    wanted = _numbers(sentence)
-    if not wanted or bool(_MYRIADS.search(text)) != bool(_MYRIADS.search(sentence)):
+    if not _DIGIT.search(sentence) or bool(_MYRIADS.search(text)) != bool(_MYRIADS.search(sentence)):
         return set()
-    written = _numbers(text)
+    wanted, written = _numbers(sentence), _numbers(text)
     lost, invented = wanted - (written | _numbers(text, joins_thousands=False)), written - wanted
     if not _numbers(sentence, joins_thousands=False) - _numbers(text, joins_thousands=False):
         return set()

@@ -35,6 +35,8 @@ _INDENT_AND_BULLETS = re.compile(
     )*+""",
     re.VERBOSE,
 )
+# Words, commas and a final stop. Such a line has no bullet and no span, and is one sentence.
+_PLAIN_SENTENCE = re.compile(r"(?!WEBVTT)[A-Za-zÀ-ÖØ-öø-ž]++(?:(?:,? |['-])[0-9A-Za-zÀ-ÖØ-öø-ž]++)++[.!?]?")
 _LINE_BREAKS = re.compile("[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]")
 
 
@@ -90,6 +92,8 @@ def take_apart(
     Returns:
         The sentences that have words to translate, and as copied parts all that lies before, between and after them.
     """
+    if _PLAIN_SENTENCE.fullmatch(line) and fits(line):
+        return [Part(line, is_copied=False)]
     bullets = _INDENT_AND_BULLETS.match(line)
     margin = bullets[0] if bullets else ""
     body = line[len(margin) :]
@@ -169,6 +173,8 @@ def put_together(parts: Sequence[Part], outputs: Sequence[Sequence[Snippet]]) ->
 
     The line keeps the source's spaces, except where only one of the two languages writes spaces.
     """
+    if len(parts) == len(outputs) == 1:
+        return list(outputs[0])
     remaining = iter(outputs)
     written = [[Snippet(part.text, 0, is_copied=True)] if part.is_copied else next(remaining) for part in parts]
     texts = ["".join(snippet.text for snippet in snippets) for snippets in written]

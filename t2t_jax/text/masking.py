@@ -69,7 +69,7 @@ class Masker(NamedTuple):
         respelling = self.speller.respell(plain.text) if self.speller else Respelling()
         terms = self.glossary.find(plain.text) if self.glossary else []
         if not (spans or respelling.words or terms):
-            origins = [offset for offset, character in enumerate(sentence) if not character.isspace()]
+            origins = list(itertools.compress(range(len(sentence)), map(str.strip, sentence)))  # all but spaces
             return Masked(sentence, (), prefix, " ".join(sentence.split()), origins, {}, (), False, (), False)
 
         cells = list(plain.text)  # what is shown for each character

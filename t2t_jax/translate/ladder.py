@@ -84,7 +84,7 @@ def _joined(parts: Sequence[Part], sentences: Sequence[Sequence[Output]]) -> lis
         snippets = layout.put_together(parts, [output.snippets for output in outputs])
         text = "".join(snippet.text for snippet in snippets)
         hypothesis = join_hypotheses([output.hypothesis for output in outputs], text, [])
-        joined.append(Output(hypothesis, snippets, all_shortfalls(output.shortfalls for output in outputs) | was_cut))
+        joined.append(Output(hypothesis, snippets, all_shortfalls([was_cut, *(each.shortfalls for each in outputs)])))
     return joined
 
 
@@ -176,9 +176,7 @@ def _check(model: Model, attempt: _Attempt, output: Output) -> Faults:
     """A line that is taken as it is written gets only its glossary's terms."""
     if model.plan.split != "sentences":
         return Faults([], [], is_unusable=False)
-    [shown] = model.vocabulary.encode([attempt.request.masked.shown], "target")
-    length_ratio = len(attempt.hypothesis.ids) / len(shown)
-    return check(attempt.request.masked, output.snippets, length_ratio, model.vocabulary.unknown_characters)
+    return check(attempt.request.masked, output.snippets, len(attempt.hypothesis.ids), model.vocabulary)
 
 
 def _kept(attempt: _Attempt) -> Output:

@@ -11,7 +11,7 @@ from t2t_jax.text.layout import Part
 from t2t_jax.text.masking import Masker
 from t2t_jax.text.placing import Snippet
 from t2t_jax.text.sentences import sentence_ranges, split_line
-from t2t_jax.text.spans import Passage, protected_spans
+from t2t_jax.text.spans import Markup, Passage, protected_spans
 from t2t_jax.translate.chunks import Model
 from t2t_jax.translate.ladder import Output, translate_parts
 from t2t_jax.translate.segments import Result, Segment
@@ -53,14 +53,20 @@ def _suits_first_sentence(prefix: str, parts: Sequence[Part], language: str | No
 
 def _as_result(segment: Segment, parts: Sequence[Part], outputs: Sequence[Output]) -> Result:
     source = "".join(part.text for part in parts)
-    markup_at = Passage(source, segment.markup).markup_by_offset()
     nbest, markup = [], []
     for hypothesis, snippets, _ in outputs:
-        copied = (each.origin + at for each in snippets if each.is_copied for at in range(len(each.text)))
-        markup.append(tuple(markup_at[offset] for offset in copied if offset in markup_at))
+        markup.append(_markup_in_order(snippets, Passage(source, segment.markup)) if segment.markup else ())
         has_details = hypothesis.tokens or not hypothesis.ids
-        nbest.append(hypothesis._replace(alignment=_links(snippets, source, hypothesis.text) if has_details else []))
+        links = _links(snippets, source, hypothesis.text) if has_details else []
+        nbest.append(hypothesis._replace(alignment=links) if links else hypothesis)
     return Result(nbest, outputs[0].shortfalls, markup)
+
+
+def _markup_in_order(snippets: Sequence[Snippet], source: Passage) -> tuple[Markup, ...]:
+    """The source's markup, in the order in which the output has it."""
+    markup_at = source.markup_by_offset()
+    copied = (each.origin + at for each in snippets if each.is_copied for at in range(len(each.text)))
+    return tuple(markup_at[offset] for offset in copied if offset in markup_at)
 
 
 def _links(snippets: Sequence[Snippet], source: str, text: str) -> list[Link]:

@@ -66,6 +66,8 @@ def as_segments(lines: Sequence[str], plan: SearchPlan, vocabulary: Vocabulary) 
 
 def _take_tags(line: str, target_tag: str | None, vocabulary: Vocabulary) -> tuple[list[str], str]:
     """The line's language and corpus tags, and the rest. `target_tag` comes first unless the line names a target."""
+    if not (vocabulary.tags or target_tag):
+        return [], line
     tags, line = [], respell_tag(line, vocabulary.tags)
     tag, _ = vocabulary.split_tag(clean(line))
     if line.strip() and not target_languages([tag]):
@@ -122,11 +124,13 @@ class Result(NamedTuple):
 
 
 def all_shortfalls(shortfalls: Iterable[Shortfall]) -> Shortfall:
-    return functools.reduce(operator.or_, shortfalls, Shortfall.NONE)
+    return functools.reduce(operator.or_, filter(None, shortfalls), Shortfall.NONE)
 
 
 def join_hypotheses(parts: Sequence[DetailedTranslation], text: str, alignment: list[Link]) -> DetailedTranslation:
     """One hypothesis for `text`, with the scores of its parts summed and their tokens joined."""
+    if len(parts) == 1:
+        return parts[0]._replace(text=text, alignment=alignment)
     return DetailedTranslation(
         text=text,
         score=sum((part.score for part in parts), 0.0),
