@@ -90,6 +90,15 @@ print(heavy(), settings() == before)
     assert finish(spawn(*arguments, program=("-c", script)))[0] == "['orbax'] True\n"
 
 
+def test_translating_loads_no_scorer_no_reader_of_corpora_and_no_table_of_languages(trained):
+    script = """
+import sys, t2t_jax
+t2t_jax.load(sys.argv[1]).translate(["The dog sees the cat."])
+print({"sacrebleu", "langcodes", "t2t_jax.corpus", "t2t_jax.documents", "t2t_jax.convert"} & set(sys.modules))
+"""
+    assert finish(spawn(trained, program=("-c", script)))[0] == "set()\n"
+
+
 def everything(params, source, target):
     """The model, the cached step and both searches."""
     variables, limits = {"params": params}, source.segments.sum(axis=1) + 1

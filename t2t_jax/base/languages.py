@@ -1,7 +1,7 @@
 """One notion of a language, for `data.langs`, column names, TMX, tokenisers and imported models.
 
 `de`, `deu`, `ger`, `German` and `Deutsch` are one language; `pt-BR` and `pt_br` are one variety of another.
-A tag that no standard knows, such as `modern`, equals only itself. langcodes is imported on first use.
+A tag that no standard knows, such as `modern`, equals only itself. langcodes is imported only when it is needed.
 """
 
 import functools
@@ -15,6 +15,8 @@ _TAG = re.compile(r"[a-z]{2,3}(-[a-z]{4})?(-[a-z]{2}|-\d{3})?")  # language, scr
 _MAX_NAME_LENGTH = 40
 _COMMON_NAMES = {"farsi": "fa", "mandarin": "zh", "tagalog": "fil", "slovene": "sl"}  # CLDR has others for these
 _SAME_LANGUAGE = {"nb": "no"}  # Corpora call written Norwegian either.
+# Each of these is the standard code of one language. They need no look-up in langcodes, which is slow to import.
+COMMON_CODES = ("ar", "cs", "de", "en", "es", "fi", "fr", "hi", "it", "ja", "ko", "nl", "pl", "pt", "ro", "ru", "zh")
 
 
 class Language(NamedTuple):
@@ -38,6 +40,8 @@ def spelling(tag: str) -> str:
 @functools.lru_cache(maxsize=4096)
 def from_tag(tag: str) -> Language | None:
     """The language of a standard tag, such as `de`, `pt_BR` or `zho_Hans`."""
+    if tag in COMMON_CODES:
+        return Language(tag)
     import langcodes
 
     if not _TAG.fullmatch(spelling(tag)) or not langcodes.tag_is_valid(spelling(tag)):
@@ -154,6 +158,8 @@ def same_direction(one: tuple[str, str], other: tuple[str, str]) -> bool:
 
 def is_group(tag: str) -> bool:
     """Whether it stands for several languages, as OPUS-MT's `mul`, `gem` and `cat_oci_spa` do, or for any."""
+    if tag in COMMON_CODES:
+        return False
     parts = spelling(tag).split("-")
     return spelling(tag) in _groups() or (len(parts) > 1 and not from_tag(tag) and all(map(from_tag, parts)))
 

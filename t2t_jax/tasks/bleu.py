@@ -4,13 +4,14 @@ import json
 import logging
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
-
-from sacrebleu.metrics import BLEU, CHRF
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from t2t_jax.base.clean import composed
 from t2t_jax.base.errors import InputError
 from t2t_jax.base.languages import Language, parse_language, usual_script
+
+if TYPE_CHECKING:  # sacreBLEU is imported on first use, since translating does not need it.
+    from sacrebleu.metrics import BLEU
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ class BleuStyle(NamedTuple):
     """One way to count BLEU: what is done to the text first, and the metric that then scores it."""
 
     name: str  # one of STYLES
-    metric: BLEU
+    metric: "BLEU"
     lang: str  # for Moses' rules
 
     def prepare(self, lines: Reference) -> Reference:
@@ -121,6 +122,8 @@ def bleu_scores(
 
 def chrf_scores(hypotheses: Sequence[str], references: Sequence[Reference], *names: str) -> dict[str, float]:
     """The score for each of these keys of `CHRF_WORD_ORDERS`."""
+    from sacrebleu.metrics import CHRF
+
     texts: tuple[Any, Any] = in_nfc(hypotheses), list(map(in_nfc, references))  # sacreBLEU allows None
     return {name: CHRF(word_order=CHRF_WORD_ORDERS[name]).corpus_score(*texts).score for name in names}
 
@@ -153,6 +156,8 @@ def style_for(reference: Reference, style: str, lang: str | None, tokenize: str 
 
 def choose_style(style: str, lang: str | None, tokenize: str | None) -> BleuStyle:
     """The BLEU that these arguments of `score_translations` ask for."""
+    from sacrebleu.metrics import BLEU
+
     if style not in STYLES:
         raise InputError(f"unknown BLEU style {style!r}; choose from {', '.join(STYLES)}")
     if style != "sacrebleu" and not lang:
@@ -206,7 +211,9 @@ def check_lines(hypotheses: Sequence[str], references: Sequence[Reference]) -> N
         raise InputError("the first reference must have a line for each hypothesis, but holds None")
 
 
-def _metric_with(tokenize: str) -> BLEU:
+def _metric_with(tokenize: str) -> "BLEU":
+    from sacrebleu.metrics import BLEU
+
     if tokenize not in BLEU.TOKENIZERS:
         raise InputError(f"unknown `tokenize` {tokenize!r}; choose from {', '.join(BLEU.TOKENIZERS)}")
     try:
@@ -215,8 +222,10 @@ def _metric_with(tokenize: str) -> BLEU:
         raise InputError(f"`tokenize={tokenize}` is not available: {' '.join(str(error).split())}") from error
 
 
-def _metric_for(language: Language) -> BLEU:
+def _metric_for(language: Language) -> "BLEU":
     """BLEU with the tokeniser that is standard for the language."""
+    from sacrebleu.metrics import BLEU
+
     if language.code in _MECAB_TOKENIZERS:
         try:
             return BLEU(tokenize=_MECAB_TOKENIZERS[language.code])

@@ -21,8 +21,8 @@ _SYMBOL = rf"[[\p{{S}}\p{{No}}\p{{Nl}}\p{{dt=Super}}\p{{dt=Sub}}\p{{dt=Font}}µ%
 _LETTER = rf"[\p{{L}}\p{{M}}--{_SYMBOL}--[{UNSPACED_LETTERS}]]"
 _ALNUM = rf"[{_LETTER}\d]"
 # What a model ought to copy. It gets the chance to, and sees a stand-in only for what it has lost.
-_LITERAL = regex.compile(
-    rf"""
+# The pattern is slow to compile, which is left until a sentence needs it.
+_LITERAL = rf"""(?V1x)
     (?P<name> (?<![\w\#@]) (?: [\#@]{_LETTER}\w*+ | {_ALNUM}*+(?:_++{_ALNUM}++)++_*+ )  # @ann, max_size
       | (?<![\w.]) {_ALNUM}{{2,}}+(?:\.{_LETTER}{_ALNUM}{{1,4}}+)++(?!\w)                # notes.txt
       | \$\d(?![.,]?\d|\s\w+illi) | \[\d{{1,3}}\] )                                      # $1, [1]
@@ -32,9 +32,7 @@ _LITERAL = regex.compile(
   | (?P<suffix> (?<={_LETTER}|[.,!?]) {_SYMBOL}++ )
   | (?P<symbol> {_SYMBOL}++ )
   | (?P<word> {_LETTER}++ | [{UNSPACED_LETTERS}]++ )
-    """,
-    regex.V1 | regex.VERBOSE,
-)
+"""
 _SYMBOLS = regex.compile(_SYMBOL, regex.V1)
 _SINGLE_QUOTED = re.compile(r"(?<![^\s(])['‘‚‹›]\w(?:[^'‘’‚‹›]|(?<=\w)['’](?=\w))*+['‘’‹›]")
 _ONLY_PLAIN_WORDS = re.compile(r"(?:[A-Za-z ,;:?!()-]++|\.(?!\w)|(?<=\w)'(?=\w))*+")
@@ -116,7 +114,7 @@ def _lost_literals(
     """`words` is the sentence with its spans blotted out."""
     lost_symbols = {symbol for symbol in _SYMBOLS.findall(words) if not _has_symbol(symbol, sentence, text)}
     unknown = set(unknown_characters(words.replace(OBJECT, " "))) if not words.isascii() else set()
-    for found in _LITERAL.finditer(words):
+    for found in regex.finditer(_LITERAL, words):
         literal, group = found[0], found.lastgroup or ""
         if group == "word":  # A word in lower case is translated, whatever its letters.
             is_lost = not (literal.islower() or unknown.intersection(literal) <= set(text))

@@ -82,8 +82,8 @@ _PATTERNS = {
     "placeholder": f"(?:{_PLACEHOLDER})++",
     "emphasis": r"(?<!\\) (?: \*++ | _++ | ~~ )",
 }
-_PROTECTED = re.compile("|".join(f"(?P<{name}>{pattern})" for name, pattern in _PATTERNS.items()), re.VERBOSE)
-# This spares most lines the rest.
+_PROTECTED = "|".join(f"(?P<{name}>{pattern})" for name, pattern in _PATTERNS.items())  # slow to compile
+# A quick test, which spares most lines `_PROTECTED`.
 _MAY_HAVE_SPANS = re.compile(rf"[<&`\[\]{{%$@*_~\\/{_PICTURE}\ufe0f\u20e3\ufffc\x1b]|[.:]\S|^WEBVTT|\t|(?<!\w)-\S")
 _NAMES_ITS_ARGUMENT = re.compile(r"[$%#]?\{+\s*\w|%\d+\$|%[(<]|%\d+$|%\w+%|\$|_")
 _HOLDS_A_NUMBER = re.compile(
@@ -201,7 +201,7 @@ def _matches(text: str, given: Iterable[int]) -> Iterator[re.Match[str]]:
     """No pattern may swallow a document's own markup, which is at these offsets."""
     position = 0
     for offset in [*given, len(text)]:
-        yield from _PROTECTED.finditer(text, position, offset)
+        yield from re.compile(_PROTECTED, re.VERBOSE).finditer(text, position, offset)
         yield from _OBJECT.finditer(text, offset, offset + 1)
         position = offset + 1
 

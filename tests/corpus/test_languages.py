@@ -1,7 +1,16 @@
 import pytest
 
 from t2t_jax.base.errors import InputError
-from t2t_jax.base.languages import join_pair, language_code, nearest_tag, same_language, split_pair
+from t2t_jax.base.languages import (
+    COMMON_CODES,
+    from_tag,
+    is_group,
+    join_pair,
+    language_code,
+    nearest_tag,
+    same_language,
+    split_pair,
+)
 
 
 @pytest.mark.parametrize(
@@ -82,3 +91,8 @@ MADLAD = ["bg", "bg_Latn", "fr", "fr_CA", "zh", "zh_Hant", "zh_Latn", "he", "iw"
 )
 def test_the_nearest_of_a_models_tags_is_taken_unless_two_are_as_near(wanted, nearest):
     assert nearest_tag(wanted, MADLAD) == nearest
+
+
+def test_the_codes_that_are_not_looked_up_mean_what_the_registry_says():
+    for code in COMMON_CODES:  # In capitals, it is looked up.
+        assert (from_tag(code), is_group(code)) == (from_tag(code.upper()), is_group(code.upper()))

@@ -145,7 +145,7 @@ def test_wmt22_systems_get_their_known_scores(real_data, monkeypatch, system, bl
 
 
 def test_wmt22_against_two_references_gets_its_known_score(real_data, monkeypatch):
-    monkeypatch.setattr("t2t_jax.tasks.bleu.CHRF", Mock())  # slow, and has no known value here
+    monkeypatch.setattr("sacrebleu.metrics.CHRF", Mock())  # slow, and has no known value here
     result = score_translations(*wmt22(real_data, "hyp.Online-B", "ref.A", "ref.B"))
     assert result["bleu"] == pytest.approx(52.315300, abs=1e-6)
 
