@@ -5,6 +5,7 @@ The libraries for them write a file anew, and take a damaged cue for text or dro
 
 import html
 import itertools
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -32,7 +33,9 @@ _DASH = r"[-‐–—](?!\d)[ \t]*"
 _SPEAKER = rf"(?:<[^<>\n]*>)*(?:{_DASH}|>>|&gt;&gt;|[A-Z][A-Z .]{{1,30}}:)"
 _SAME_STYLE_ON_EACH_LINE = re.compile(r"(<[^<>\n]+>)[^<>\n]*(</\w+>)(?:\n\1[^<>\n]*\2)+")
 _READ_AS_SRT = re.compile(rf"(?={_SRT_TAG}|{_OVERRIDE}).|(?<=\d) *-(?=[- ]*> *\d)")
-_STANDS_ALONE = re.compile(rf"{_VTT_TIME_TAG.pattern}|<v\b|[♪♫]|\n[ \t]*\n")
+_STANDS_ALONE = re.compile(r"</?v\b|[♪♫]|\n[ \t]*\n")
+_VOICE = re.compile(r"\s*(?:<v\b[^<>\n]*>\s*)?")
+_SPACE_OR_TAG = re.compile(r"(?P<space>\s+)|<[^<>\n]*>")
 _ENDS_NO_SENTENCE = re.compile(r"(?:(?P<inner>,|\b[a-zß-öø-ÿа-я]+)|\w)\s*$")
 _PAIRED_TAG = re.compile(r"<(?P<closes>/?)(?P<name>[ibusc]|font|lang|ruby|rt)\b[^<>\n]*>", re.IGNORECASE)
 
@@ -41,6 +44,14 @@ class _Cue(NamedTuple):
     part: int  # the index of its text among the parts of the file
     line: int
     timing: str
+
+
+class _Framed(NamedTuple):
+    """A cue's text, and the spaces and the tags of a voice around it."""
+
+    before: str
+    text: str
+    after: str
 
 
 class _Syntax(NamedTuple):
@@ -87,12 +98,25 @@ def translate_vtt(document: str, job: Job) -> str:
 def _translate_cues(parts: list[str], cues: Sequence[_Cue], job: Job, syntax: _Syntax) -> str:
     """The cues of one sentence are translated together, and its lines are shared out among them."""
     for group in _groups(parts, cues):
-        texts = [parts[cue.part].strip() for cue in group]
+        framed = [_framed(parts[cue.part]) for cue in group]
+        texts = [each.text for each in framed]
         line = group[0].line + _first_line(parts[group[0].part]) - 1
-        translation = _with_times_of(texts[0], _translate_cue("\n".join(texts), line, job, *syntax))
-        for cue, text, share in zip(group, texts, _share_out(translation, texts), strict=True):
-            parts[cue.part] = parts[cue.part].replace(text, share, 1)
+        if len(group) == 1:
+            shares = [_with_times_in_order(texts[0], _translate_cue(texts[0], line, job, *syntax))]
+        else:  # A time belongs to its cue, wherever its word goes.
+            whole = _VTT_TIME_TAG.sub("", "\n".join(texts))
+            translation = _translate_cue(whole, line, job, *syntax)
+            shares = texts if translation == whole else list(map(_with_times_of, texts, _share_out(translation, texts)))
+        for cue, own, share in zip(group, framed, shares, strict=True):
+            parts[cue.part] = own.before + share + own.after
     return "".join(parts)
+
+
+def _framed(part: str) -> _Framed:
+    start = _VOICE.match(part)
+    before = start[0] if start else ""
+    text = part[len(before) :].rstrip().removesuffix("</v>").rstrip()
+    return _Framed(before, text, part[len(before) + len(text) :])
 
 
 def _groups(parts: Sequence[str], cues: Sequence[_Cue]) -> Iterator[list[_Cue]]:
@@ -100,7 +124,9 @@ def _groups(parts: Sequence[str], cues: Sequence[_Cue]) -> Iterator[list[_Cue]]:
     for cue, following in itertools.zip_longest(cues, cues[1:]):
         group.append(cue)
         is_near = following and _seconds(following.timing)[0] - _seconds(cue.timing)[1] <= MAX_PAUSE
-        if not (is_near and len(group) < MAX_CUES and _goes_on(parts[cue.part], parts[following.part])):
+        if not (
+            is_near and len(group) < MAX_CUES and _goes_on(_framed(parts[cue.part]), _framed(parts[following.part]))
+        ):
             yield group
             group = []
 
@@ -111,21 +137,22 @@ def _seconds(timing: str) -> list[float]:
     return [3600 * int(h or 0) + 60 * int(m) + float(f"{s}.{fraction}") for h, m, s, fraction in times]
 
 
-def _goes_on(text: str, following: str) -> bool:
+def _goes_on(cue: _Framed, following: _Framed) -> bool:
     """Whether a sentence plainly runs from one cue into the next."""
-    texts = [text.strip(), following.strip()]
+    texts = [cue.text, following.text]
+    if following.before.strip() not in ("", cue.before.strip()):  # another voice
+        return False
     if any(_STANDS_ALONE.search(each) or _closed([each]) != [each] for each in texts):
         return False
-    words, later = (_PAIRED_TAG.sub("", each) for each in texts)
+    words, later = (_PAIRED_TAG.sub("", _VTT_TIME_TAG.sub("", each)).strip() for each in texts)
     end = _ENDS_NO_SENTENCE.search(words[-40:])
     starts_anew = not later[:1].isalnum() or re.match(_SPEAKER, later)
-    return bool(end and not starts_anew and (end["inner"] or later[0].islower()))
+    repeats_a_line = later.partition("\n")[0] == words.rpartition("\n")[2]  # as captions that scroll do
+    return bool(end and not (starts_anew or repeats_a_line) and (end["inner"] or later[0].islower()))
 
 
 def _share_out(translation: str, sources: Sequence[str]) -> list[str]:
     """Each cue gets as many lines as it had. If there are too few, one line stays up through several cues."""
-    if len(sources) == 1:
-        return [translation]
     lines = _closed(translation.split("\n")) if translation.count("\n") + 1 < len(sources) else translation.split("\n")
     ends = list(itertools.accumulate(source.count("\n") + 1 for source in sources))
     shares, start = [], 0
@@ -152,6 +179,19 @@ def _closed(texts: Sequence[str]) -> list[str]:
 
 
 def _with_times_of(source: str, translation: str) -> str:
+    """Puts each of the source's times before the word that is about as far into the translation."""
+    first, *rest = _VTT_TIME_TAG.split(source)
+    words_before = list(itertools.accumulate(len(_PAIRED_TAG.sub("", text).split()) for text in [first, *rest]))
+    starts = [0, *(found.end() for found in _SPACE_OR_TAG.finditer(translation) if found["space"]), len(translation)]
+    written, position = [], 0
+    for time, count in zip(_VTT_TIME_TAG.findall(source), words_before, strict=False):
+        start = starts[math.ceil(count * (len(starts) - 1) / max(1, words_before[-1]))]
+        written += [translation[position:start], time]
+        position = start
+    return "".join([*written, translation[position:]])
+
+
+def _with_times_in_order(source: str, translation: str) -> str:
     """The times inside a cue must rise, wherever their words have gone."""
     times = iter(_VTT_TIME_TAG.findall(source))
     return _VTT_TIME_TAG.sub(lambda time: next(times, time[0]), translation)
