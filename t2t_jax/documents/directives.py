@@ -31,6 +31,7 @@ _LAYOUT = (
 _MARKED_WORD = re.compile(
     r"(?<![^\s(])(?P<before>[^\W\d_]*+)(?P<mark>[&_])(?P<after>[^\W\d_]++)(?=[-.:…?!,)]*+(?:\s|$))"
 )
+_WORDS_FOR_ONE = names("1 one a an the this")
 MAX_LABEL_WORDS = 8
 
 
@@ -63,7 +64,26 @@ def translate_message(
     return None if is_format and any(output.count(sign) != message.count(sign) for sign in signs) else output
 
 
-def count_directives(message: str) -> int:
+def singular_with_count(singular: str, plural: str) -> str:
+    """The message for a plural form that 1 shares with other numbers: "%d file" for "One file" and "%d files".
+
+    It is the plural if we cannot tell where the count belongs.
+    """
+    if _count_directives(singular) == _count_directives(plural):
+        return singular
+    one, many = singular.split(" "), plural.split(" ")
+    counts = [at for at, word in enumerate(many) if _count_directives(word) and word not in one]
+    if len(counts) != 1:
+        return plural
+    [at] = counts
+    if len(one) == len(many) and one[at].lower() in _WORDS_FOR_ONE:
+        return " ".join([*one[:at], many[at], *one[at + 1 :]])
+    if len(one) == len(many) - 1 and one[:at] == many[:at] and not _WORDS_FOR_ONE.intersection(map(str.lower, one)):
+        return " ".join([*one[:at], many[at], *one[at:]])
+    return plural
+
+
+def _count_directives(message: str) -> int:
     return sum(map(message.count, "%{$"))
 
 

@@ -11,12 +11,10 @@ from babel.messages.plurals import get_plural
 
 from t2t_jax.base.languages import language_code, parse_language, usual_script
 from t2t_jax.corpus.po import MSGID, entries
-from t2t_jax.documents.directives import count_directives, translate_message
+from t2t_jax.documents.directives import singular_with_count, translate_message
 from t2t_jax.documents.pieces import Job
 
 _DEFAULT_RULE = "nplurals=2; plural=(n != 1);"
-
-
 _SCRIPTS = {"latin": "Latn", "cyrillic": "Cyrl", "devanagari": "Deva", "arabic": "Arab"}  # as in sr@latin
 _NUMBERS = (1, *range(5, 200), 2, 3, 4, 0)  # in the order in which they serve as a plural form's example
 
@@ -131,9 +129,9 @@ def _fill(entry: Any, msgid: str, msgstr: str, plurals: _Plurals, line: int, job
         if len(forms) != len(re.findall(r"(?m)^[ \t]*msgstr", msgstr)):
             raise job.error(line, "two of this entry's msgstr have the same number")
         written = {f"msgstr[{form}]": text for form, text in forms.items() if entry.msgstr_plural[form]}
-        serves = plurals.has_own_singular or count_directives(entry.msgid) == count_directives(entry.msgid_plural)
+        singular = entry.msgid if plurals.has_own_singular else singular_with_count(entry.msgid, entry.msgid_plural)
         sources = {
-            f"msgstr[{form}]": (entry.msgid if count == 1 and serves else entry.msgid_plural, count)
+            f"msgstr[{form}]": (singular if count == 1 else entry.msgid_plural, count)
             for form, count in enumerate(plurals.examples)
         }
     on_its_line = job._replace(translate=lambda passage, _: job.translate(passage, line))

@@ -326,7 +326,8 @@ msgstr[1] ""
 
 
 @pytest.mark.parametrize(
-    ("language", "forms"), [("de", ["ONE FILE", "%D FILES"]), ("ru", ["%D FILES"] * 3), ("ja", ["%D FILES"])]
+    ("language", "forms"),
+    [("de", ["ONE FILE", "%D FILES"]), ("ru", ["%D FILE", "%D FILES", "%D FILES"]), ("ja", ["%D FILES"])],
 )
 def test_a_template_gets_the_plural_forms_of_its_language(language, forms, tmp_path):
     polib.pofile(translate(TEMPLATE, "po", shout, language)).save_as_mofile(tmp_path / "mo")
@@ -377,8 +378,21 @@ def test_a_tab_may_follow_a_keyword():
     assert translate('msgid\t"go"\nmsgstr\t""', "po", shout).endswith('msgid\t"go"\nmsgstr "GO"')
 
 
-def test_a_form_that_zero_shares_keeps_its_number():
-    assert {*messages("One file", language="fr", flags="c-format", plural="%d files")} == {"%d FILES"}
+@pytest.mark.parametrize(
+    ("singular", "plural", "expected"),
+    [
+        ("One file", "%d files", "%d FILE"),
+        ("%s has a new file", "%s has %d new files", "%s HAS %d NEW FILE"),
+        ("Delete file", "Delete %d files", "DELETE %d FILE"),
+        ("Delete one file", "Delete all %d files", "DELETE ALL %d FILES"),
+    ],
+)
+def test_a_form_that_zero_shares_keeps_its_number_and_is_singular(singular, plural, expected):
+    first, *others = messages(singular, language="fr", flags="c-format", plural=plural)
+    assert first == expected and {*others} == {plural.upper().replace("%D", "%d").replace("%S", "%s")}
+
+
+def test_a_form_for_one_alone_needs_no_number():
     assert messages("One file", language="de", flags="c-format", plural="%d files") == ["ONE FILE", "%d FILES"]
 
 
@@ -501,6 +515,31 @@ def test_a_sentence_over_two_cues_is_translated_whole_and_shared_out(texts, whol
     cues = "1\n00:00:01,000 --> 00:00:02,000\n{}\n\n2\n00:00:02,100 --> 00:00:04,000\n{}\n"
     assert translate(cues.format(*texts), "srt", {whole: translation}.get) == cues.format(*expected)
     assert len(segments(cues.format("Chapter One", "It was dark."), "srt")) == 2
+
+
+VTT_CUES = "WEBVTT\n\n00:01.000 --> 00:02.000\n{}\n\n00:02.000 --> 00:04.000\n{}\n"
+
+
+@pytest.mark.parametrize(
+    ("texts", "expected"),
+    [
+        (["<v I>I saw the</v>", "<v I>big dog.</v>"], ["<v I>Ich sah den</v>", "<v I>großen Hund.</v>"]),
+        (["<v Ann>I saw the", "big dog."], ["<v Ann>Ich sah den", "großen Hund."]),
+        (
+            ["I <00:01.300>saw<00:01.600> the", "big <00:03.000>dog."],
+            ["Ich <00:01.300>sah <00:01.600>den", "großen <00:03.000>Hund."],
+        ),
+    ],
+)
+def test_cues_of_one_voice_or_with_times_of_words_are_joined_too(texts, expected):
+    function = {"I saw the big dog.": "Ich sah den großen Hund."}.get
+    assert translate(VTT_CUES.format(*texts), "vtt", function) == VTT_CUES.format(*expected)
+    assert translate(VTT_CUES.format(*texts), "vtt", str) == VTT_CUES.format(*texts)
+
+
+@pytest.mark.parametrize("texts", [["<v Ann>I saw the", "<v Tom>big dog."], ["we saw", "we saw\nthe<00:03.000> dog"]])
+def test_cues_of_two_voices_and_captions_that_scroll_stay_apart(texts):
+    assert [line for line, _ in segments(VTT_CUES.format(*texts), "vtt")] == [4, 7]
 
 
 CUE = "1\n00:00:01,000 --> 00:00:02,000\nGo\n\n"
