@@ -19,6 +19,7 @@ from t2t_jax.text.spans import OBJECT, has_letters
 from t2t_jax.translate.plan import GlossarySource
 
 log = logging.getLogger(__name__)
+_ADD_A_HEADER = '''start its table with a header that names the model's languages, or "source" and "target"'''
 
 
 def read_glossary(source: GlossarySource, config: DataConfig) -> Glossary:
@@ -54,8 +55,7 @@ def _entries(source: GlossarySource, config: DataConfig) -> Iterator[tuple[str, 
     except InputError as error:
         if not error.options & {"data.columns", "data.header", "data.langs", "data.format"}:
             raise
-        remedy = '''start its table with a header that names the model's languages, or "source" and "target"'''
-        raise InputError(error.cause, remedy) from None
+        raise InputError(error.cause, _ADD_A_HEADER) from None
 
 
 def _entries_of_table(path: str, options: ReadOptions) -> Iterator[tuple[str, str, str]]:
@@ -63,7 +63,7 @@ def _entries_of_table(path: str, options: ReadOptions) -> Iterator[tuple[str, st
     name = display_name(path)
     with open_records(path, options, lambda *_: None) as (stream, names):
         records = list(stream)
-    if names is Names.HEADER and records and (columns := _columns(records, options)):
+    if names is Names.HEADER and records and (columns := _columns(records, name, options)):
         cells = ([*record.cells, *[""] * max(columns)] for record in records)
         pairs = [Pair(own[columns[0]], own[columns[1]], each.line) for own, each in zip(cells, records, strict=True)]
     else:
@@ -71,20 +71,33 @@ def _entries_of_table(path: str, options: ReadOptions) -> Iterator[tuple[str, st
     return ((f"{name}, line {pair.line}", pair.source, pair.target) for pair in pairs)
 
 
-def _columns(records: Sequence[Record], options: ReadOptions) -> list[int]:
+def _columns(records: Sequence[Record], name: str, options: ReadOptions) -> list[int]:
     """The two that the header names, or without a header the first two that have words. Otherwise none."""
     header = records[0].names
     if any(record.names != header for record in records):
         return []
     if not any(header):
-        texts = ("".join(cell for each in records for cell in each.cells[at : at + 1]) for at in range(len(header)))
-        columns = [at for at, text in enumerate(texts) if has_letters(text)]
+        cells = [["".join(each.cells[at : at + 1]).strip() for each in records] for at in range(len(header))]
+        columns = [at for at, own in enumerate(cells) if has_letters("".join(own))]
+        if len(columns) > 2 and not _may_be_terms(cells[columns[0]], cells[columns[1]]):
+            cause = (
+                f"{name}: it has no header, and its first two columns of text do not look like terms and translations"
+            )
+            raise InputError(cause, _ADD_A_HEADER)
         if len(columns) > 2:
             log.warning("the glossary has no header, so its first two columns of text are read as term and translation")
         columns = columns[:2]
     else:
-        labels = [label_of(name, Names.HEADER, options.langs) for name in header]
+        labels = [label_of(title, Names.HEADER, options.langs) for title in header]
         languages = [None if label.has_other_words else label.language for label in labels]
         columns = [at for tag in options.langs or () for at in best_matches(parse_language(tag), languages)[:1]]
         columns = columns or [at for side in (SOURCE, TARGET) for at, each in enumerate(labels) if each.side == side]
     return columns if len(set(columns)) == len(columns) == 2 else []
+
+
+def _may_be_terms(terms: Sequence[str], translations: Sequence[str]) -> bool:
+    """False if either column looks like notes: mostly empty, or far longer than the other. Nor do terms repeat."""
+    if len(set(terms) - {""}) <= len(terms) / 2 or translations.count("") >= len(translations) / 2:
+        return False
+    shorter, longer = sorted((" ".join(terms), " ".join(translations)), key=lambda text: len(text.encode()))
+    return len(longer.encode()) <= 2 * len(shorter.encode()) or len(longer.split()) <= 2 * len(shorter.split())

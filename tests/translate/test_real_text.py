@@ -336,6 +336,21 @@ def test_a_glossary_is_read_like_a_corpus(make, tmp_path, name, text):
     assert model.translate(["A bike."], glossary=file) == ["Ein Velo."]
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "as the Swiss say\tbike\tVelo\nonly for children\tdog\tWau\n",
+        "bike\tas the Swiss say\tVelo\ndog\tonly for children\tWau\n",
+        "noun\tbike\tVelo\nnoun\tdog\tWau\n",
+        "Swiss\tbike\tVelo\n\tdog\tWau\n\tcat\tMieze\n",
+    ],
+)
+def test_notes_are_not_taken_for_terms_or_translations(make, tmp_path, text):
+    (file := tmp_path / "terms.tsv").write_text(text)
+    with pytest.raises(InputError, match=r"has no header, and its first two columns.*start its table with a header"):
+        make()[0].translate(["A bike."], glossary=file)
+
+
 def test_a_faulty_glossary_names_its_line(make, tmp_path, caplog):
     model, _ = make()
     files = write_corpus(tmp_path, [("bike", "Velo"), ("dog", ""), ("bike", "Drahtesel")])
