@@ -16,8 +16,8 @@ import sentencepiece
 
 import t2t_jax as product
 from t2t_jax.base.lines import read_lines
+from t2t_jax.data.marian_vocab import MarianVocabulary
 from t2t_jax.data.prepared import Prepared
-from t2t_jax.data.vocab import MarianVocabulary
 from t2t_jax.decode.batching import Request, search_ids
 from t2t_jax.decode.programs import Network, Search
 from t2t_jax.devices import parallel

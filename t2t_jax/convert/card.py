@@ -5,8 +5,8 @@ import json
 from t2t_jax.base.languages import language_code
 from t2t_jax.convert.exporting import least_length_ratio, longest_output, power_alpha, search_differences
 from t2t_jax.data.bart_vocab import FairseqVocabulary
+from t2t_jax.data.t5_vocab import T5Vocabulary
 from t2t_jax.data.tags import find_target_tag, target_languages, target_tag
-from t2t_jax.data.vocab import T5Vocabulary
 from t2t_jax.data.vocab_files import IMPORTED
 from t2t_jax.store.model_folder import Trained
 

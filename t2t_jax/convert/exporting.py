@@ -10,7 +10,7 @@ from flax.traverse_util import flatten_dict
 from t2t_jax.base import files
 from t2t_jax.base.errors import InputError
 from t2t_jax.config import Config, DecodeConfig, Role, settings_with
-from t2t_jax.data.vocab import MarianVocabulary
+from t2t_jax.data.marian_vocab import MarianVocabulary
 from t2t_jax.store.model_folder import Trained
 
 NEVER = -1e4  # a logit that float16 can hold

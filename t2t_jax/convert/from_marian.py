@@ -11,7 +11,7 @@ from t2t_jax.base.languages import covers_direction, join_pair, split_pair
 from t2t_jax.config import Config, ModelConfig
 from t2t_jax.convert import layouts
 from t2t_jax.convert.checkpoint import ForeignCheckpoint, ImportOptions, search_settings
-from t2t_jax.data.vocab import MarianVocabulary
+from t2t_jax.data.marian_vocab import MarianVocabulary
 from t2t_jax.store.model_folder import Trained
 
 # The one value that we support for each of these keys of `config.json`.

@@ -11,7 +11,8 @@ from t2t_jax.config.auto import WHOLE_INPUT
 from t2t_jax.convert import layouts
 from t2t_jax.convert.checkpoint import ForeignCheckpoint, ImportOptions, length_limit, search_settings
 from t2t_jax.convert.t5_text import choose_prefixes, read_sentencepiece
-from t2t_jax.data.vocab import T5Vocabulary, Vocabulary
+from t2t_jax.data.t5_vocab import T5Vocabulary
+from t2t_jax.data.vocab import Vocabulary
 from t2t_jax.store.model_folder import Trained
 
 ARCHITECTURES = [

@@ -11,8 +11,9 @@ from t2t_jax.base.errors import InputError
 from t2t_jax.base.languages import join_pair, same_language, split_pair
 from t2t_jax.convert.checkpoint import ForeignCheckpoint, ImportOptions
 from t2t_jax.convert.tokenizer_json import as_sentencepiece
+from t2t_jax.data.t5_vocab import SENTINEL, T5Vocabulary
 from t2t_jax.data.tags import MADLAD_TAG, find_target_tag, target_tag
-from t2t_jax.data.vocab import SENTINEL, SPACE, T5Vocabulary, Vocabulary, load_sentencepiece
+from t2t_jax.data.vocab import SPACE, Vocabulary, load_sentencepiece
 
 log = logging.getLogger(__name__)
 TOKENIZERS = ["T5Tokenizer", "T5TokenizerFast", "MT5Tokenizer", "MT5TokenizerFast", "MarianTokenizer"]

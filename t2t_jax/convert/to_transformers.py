@@ -22,8 +22,9 @@ from t2t_jax.convert.exporting import (
 )
 from t2t_jax.convert.t5_text import ANY_LANGUAGE
 from t2t_jax.data.bart_vocab import PAD, BartVocabulary, FairseqVocabulary
+from t2t_jax.data.t5_vocab import T5Vocabulary
 from t2t_jax.data.tags import target_languages, target_tag
-from t2t_jax.data.vocab import SPACE, T5Vocabulary
+from t2t_jax.data.vocab import SPACE
 from t2t_jax.store.model_folder import Trained
 from t2t_jax.store.tensors import write_tensors
 

@@ -22,8 +22,10 @@ from t2t_jax.base.errors import InputError
 from t2t_jax.base.languages import from_tag, nearest_tag, parse_language, same_language, split_pair, usual_script
 from t2t_jax.config import CorpusConfig, DataConfig
 from t2t_jax.data.bart_vocab import BartVocabulary, FairseqVocabulary, added_token
+from t2t_jax.data.marian_vocab import MarianVocabulary
+from t2t_jax.data.t5_vocab import T5Vocabulary
 from t2t_jax.data.tags import Tagging, corpus_tag, find_target_tag, is_tag, target_languages, target_tag
-from t2t_jax.data.vocab import SPACE, MarianVocabulary, Side, T5Vocabulary, Vocabulary, load_sentencepiece
+from t2t_jax.data.vocab import SPACE, Side, Vocabulary, load_sentencepiece
 from t2t_jax.data.vocab_files import IMPORTED
 
 log = logging.getLogger(__name__)

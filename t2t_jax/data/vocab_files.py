@@ -5,7 +5,10 @@ from pathlib import Path
 
 from t2t_jax.base import files
 from t2t_jax.data.bart_vocab import BartVocabulary, FairseqVocabulary
-from t2t_jax.data.vocab import MarianVocabulary, T5Vocabulary, Vocabulary, WordVocabulary
+from t2t_jax.data.marian_vocab import MarianVocabulary
+from t2t_jax.data.t5_vocab import T5Vocabulary
+from t2t_jax.data.vocab import Vocabulary
+from t2t_jax.data.word_vocab import WordVocabulary
 
 IMPORTED = (MarianVocabulary, T5Vocabulary, BartVocabulary, FairseqVocabulary)
 

@@ -7,7 +7,7 @@ import polib
 
 from t2t_jax.documents.pieces import Job, Piece, PieceKind, scan, translate_pieces, write
 from t2t_jax.text.elements import names
-from t2t_jax.text.spans import number_in
+from t2t_jax.text.protecting import number_in
 
 _MAY_NUMBER_ARGUMENTS = names("c objc php perl awk ruby tcl java-printf javascript boost elisp librep gcc-internal")
 _PRINTF = (

@@ -22,7 +22,7 @@ from mdit_py_plugins.footnote import footnote_plugin
 from t2t_jax.documents.html import Page
 from t2t_jax.documents.pieces import SPACE, UNCHANGED, Job, Piece, PieceKind, translate_pieces
 from t2t_jax.documents.templates import template_ends, template_piece
-from t2t_jax.text.spans import is_statement
+from t2t_jax.text.protecting import is_statement
 
 MAX_DEPTH = 40  # A quotation counts once, and a list twice.
 

@@ -4,7 +4,7 @@ import re
 
 from t2t_jax.documents.pieces import Piece, PieceKind
 from t2t_jax.text.elements import names
-from t2t_jax.text.spans import TEMPLATE, is_statement, number_in
+from t2t_jax.text.protecting import TEMPLATE, is_statement, number_in
 
 _TEMPLATE = re.compile(TEMPLATE)
 _BLOCK_TAG = re.compile(r"(?:\{%[-+]?\s*(?P<end>end)?|\{\{<\s*(?P<slash>/)?\s*)(?P<name>\w+)")

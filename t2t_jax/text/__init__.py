@@ -1,6 +1,6 @@
 """What is done to text before and after the model sees it. Nothing here knows JAX, a network or a search.
 
-layout    takes a line apart into `sentences`, each with its protected `spans`, and puts it together again
+layout    takes a line apart into `sentences`, each with the `spans` that `protecting` finds, and joins them again
 masking   decides what the model is shown of a sentence, with `spelling` and the `glossary`
 holes     repairs a word of the translation that has the unknown token
 draft     reads the translation as words with their `alignment`

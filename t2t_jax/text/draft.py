@@ -14,8 +14,9 @@ from t2t_jax.data.terms import annotate
 from t2t_jax.text.alignment import Attention, Stretch
 from t2t_jax.text.glossary import Term, is_form_of
 from t2t_jax.text.masking import STAND_IN, Masked
+from t2t_jax.text.protecting import protected_spans
 from t2t_jax.text.sentences import WORD, has_punctuation, is_unspaced
-from t2t_jax.text.spans import OBJECT, Span, SpanKind, outside, protected_spans
+from t2t_jax.text.spans import OBJECT, Span, SpanKind, outside
 from t2t_jax.text.spelling import upper, with_capital
 
 # Shares of a word's attention that go to some source words. They were chosen on Multi30k's validation text.

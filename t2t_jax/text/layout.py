@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from t2t_jax.text.masking import Masker
 from t2t_jax.text.placing import Snippet
+from t2t_jax.text.protecting import protected_spans
 from t2t_jax.text.sentences import GERMAN_MONTHS, halve, is_unspaced, sentence_ranges, space_between
 from t2t_jax.text.spans import (
     Markup,
@@ -16,7 +17,6 @@ from t2t_jax.text.spans import (
     has_letters,
     is_letter,
     partners,
-    protected_spans,
     quotes_and_brackets,
     spans_within,
     without_spans,

@@ -10,8 +10,9 @@ from t2t_jax.text.alignment import Link
 from t2t_jax.text.layout import Part
 from t2t_jax.text.masking import Masker
 from t2t_jax.text.placing import Snippet
+from t2t_jax.text.protecting import protected_spans
 from t2t_jax.text.sentences import sentence_ranges, split_line
-from t2t_jax.text.spans import Markup, Passage, protected_spans
+from t2t_jax.text.spans import Markup, Passage
 from t2t_jax.translate.chunks import Model
 from t2t_jax.translate.ladder import Output, translate_parts
 from t2t_jax.translate.segments import Result, Segment

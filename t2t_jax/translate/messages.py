@@ -7,7 +7,8 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from t2t_jax.text.spans import ANY_NUMBER, OBJECT, Markup, Passage, SpanKind, between, protected_spans
+from t2t_jax.text.protecting import protected_spans
+from t2t_jax.text.spans import ANY_NUMBER, OBJECT, Markup, Passage, SpanKind, between
 from t2t_jax.translate.chunks import Model
 from t2t_jax.translate.lines import translate_lines
 from t2t_jax.translate.segments import Result, Segment, all_shortfalls, join_hypotheses

@@ -17,7 +17,7 @@ import sentencepiece
 
 import t2t_jax
 from t2t_jax import InputError, Translator
-from t2t_jax.data.vocab import T5Vocabulary
+from t2t_jax.data.t5_vocab import T5Vocabulary
 from t2t_jax.model.variants import RelativeBias
 from t2t_jax.training.layout import settle_dtype
 from tests.convert.support import (

@@ -16,8 +16,10 @@ import t2t_jax
 from t2t_jax import Config, InputError
 from t2t_jax.data import packing
 from t2t_jax.data.datasets.demo import NOUNS, demo_pairs
+from t2t_jax.data.marian_vocab import MarianVocabulary
+from t2t_jax.data.t5_vocab import T5Vocabulary
 from t2t_jax.data.terms import STAND_INS, annotate
-from t2t_jax.data.vocab import MarianVocabulary, T5Vocabulary, WordVocabulary
+from t2t_jax.data.word_vocab import WordVocabulary
 from t2t_jax.tasks import fit_to_task
 from tests.support import ROOT, logged, tiny_config, write_corpus
 

@@ -16,7 +16,8 @@ from t2t_jax.config import CorpusConfig, DataConfig
 from t2t_jax.convert.fine_tuning import ready_to_train
 from t2t_jax.data.datasets.demo import demo_pairs
 from t2t_jax.data.growing import Text, add_pieces, add_tags
-from t2t_jax.data.vocab import MarianVocabulary, T5Vocabulary
+from t2t_jax.data.marian_vocab import MarianVocabulary
+from t2t_jax.data.t5_vocab import T5Vocabulary
 from t2t_jax.store.model_folder import Trained
 from tests.convert.support import load_peer, random_translator, run_ctranslate2
 from tests.support import RELATIVE

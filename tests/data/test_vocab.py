@@ -13,9 +13,10 @@ import t2t_jax
 from t2t_jax import InputError, Vocabulary, train_vocabulary
 from t2t_jax.base.clean import clean
 from t2t_jax.data.datasets.demo import demo_pairs
+from t2t_jax.data.marian_vocab import MarianVocabulary
 from t2t_jax.data.packing import build_batch
 from t2t_jax.data.prepared import Prepared
-from t2t_jax.data.vocab import MarianVocabulary, WordVocabulary
+from t2t_jax.data.word_vocab import WordVocabulary
 from tests.support import ROOT, small_model, tiny_config, write_corpus
 
 TEXT = [sentence for pair in demo_pairs("test") for sentence in pair]

@@ -16,7 +16,7 @@ import sentencepiece
 
 import t2t_jax
 from t2t_jax.data.datasets.demo import demo_pairs
-from t2t_jax.data.vocab import T5Vocabulary
+from t2t_jax.data.t5_vocab import T5Vocabulary
 from tests.support import RELATIVE, SMALL, logged, write_corpus
 
 PREFIX = "translate English to German:"

@@ -2,8 +2,8 @@ import pytest
 
 from t2t_jax.text.layout import put_together, take_apart
 from t2t_jax.text.placing import Snippet
+from t2t_jax.text.protecting import protected_spans
 from t2t_jax.text.sentences import join_chunks
-from t2t_jax.text.spans import protected_spans
 
 LINKS = [
     *("https://a.org/x", "HTTP://A.org:80/x?y=1&z=a.B#c", "https://a.org/wiki/Dog_(film)", "ftp://u:p@a.org/%20s"),

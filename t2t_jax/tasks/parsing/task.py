@@ -8,7 +8,8 @@ from typing import Any
 from t2t_jax.base.errors import InputError
 from t2t_jax.base.example import Example, OnSkip
 from t2t_jax.config import Config, DataConfig, VocabConfig
-from t2t_jax.data.vocab import Vocabulary, WordVocabulary, train_vocabulary
+from t2t_jax.data.vocab import Vocabulary, train_vocabulary
+from t2t_jax.data.word_vocab import WordVocabulary
 from t2t_jax.tasks.parsing.constraint import OnlyTrees
 from t2t_jax.tasks.parsing.evalb import score_trees
 from t2t_jax.tasks.parsing.treebank import read_treebank, tree_files
