@@ -3,13 +3,14 @@
 import dataclasses
 import json
 from argparse import Namespace
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import t2t_jax
 from t2t_jax.base import files
 from t2t_jax.base.languages import covers_direction, same_language
 from t2t_jax.cli import process
-from t2t_jax.cli.output import describe_scores, print_figures, show
+from t2t_jax.cli.output import print_figures, show
 from t2t_jax.cli.streams import convert_document, convert_lines, input_format
 from t2t_jax.corpus.reading import read_aligned
 
@@ -68,6 +69,12 @@ def _search_options(args: Namespace) -> Any:
     return options
 
 
+def _describe_scores(task: str) -> Callable[[Mapping[str, Any]], str]:
+    from t2t_jax.tasks import TASKS
+
+    return TASKS[task].describe
+
+
 def _connect(args: Namespace) -> bool:
     """Whether this is the host that prints."""
     import jax
@@ -98,7 +105,7 @@ def run_train(args: Namespace) -> None:
             lines = [f"< {each.src}\n> {each.hyp}" for each in WorkFolder(folder).test_outputs()[:5]]
         for name, scores in results["test_sets"].items():
             lines += [f"{name}:"] if len(results["test_sets"]) > 1 else []
-            lines.append(describe_scores(scores))
+            lines.append(_describe_scores(results["config"]["data"]["task"])(scores))
             if overlap := results["test_in_training"][name]:
                 lines.append(f"{overlap:,} of these sources also occur in training, which raises the score")
         if results["model_steps"] == [0]:
@@ -195,7 +202,8 @@ def _load_for_corpus(args: Namespace) -> "t2t_jax.Translator":
 def run_evaluate(args: Namespace) -> None:
     translator = _load_for_corpus(args)
     options = _search_options(args) | _given(args, "style", "confidence", "tokenize")
-    print_figures(args, t2t_jax.evaluate(translator, args.test, **options), describe_scores)
+    scores = t2t_jax.evaluate(translator, args.test, **options)
+    print_figures(args, scores, _describe_scores(translator.config.data.task))
 
 
 def run_score(args: Namespace) -> None:
@@ -207,7 +215,7 @@ def run_bleu(args: Namespace) -> None:
     rows = list(read_aligned([args.hypotheses, *args.references], args.encoding, args.corpus_format))
     columns = list(zip(*rows, strict=True)) or [()]
     options = _given(args, "style", "lang", "confidence", "tokenize")
-    print_figures(args, t2t_jax.score_translations(*columns, **options), describe_scores)
+    print_figures(args, t2t_jax.score_translations(*columns, **options), _describe_scores("translation"))
 
 
 def run_compare(args: Namespace) -> None:
@@ -221,9 +229,8 @@ def run_compare(args: Namespace) -> None:
 
 
 def run_evalb(args: Namespace) -> None:
-    print_figures(
-        args, t2t_jax.evalb(args.gold, args.test, **_given(args, "params", "encoding", "gold_tags")), describe_scores
-    )
+    scores = t2t_jax.evalb(args.gold, args.test, **_given(args, "params", "encoding", "gold_tags"))
+    print_figures(args, scores, _describe_scores("parsing"))
 
 
 def run_average(args: Namespace) -> None:

@@ -33,31 +33,3 @@ def with_flags(message: str, args: Namespace) -> str:
 
 def print_figures(args: Namespace, figures: Any, describe: Callable[[Any], str]) -> None:
     show(json.dumps(figures, indent=2, ensure_ascii=False) if args.json else describe(figures))
-
-
-def describe_scores(scores: dict[str, Any]) -> str:
-    """The scores of any task, as text."""
-    if "f1" in scores:
-        return (
-            "F1 {f1:.2f}  precision {precision:.2f}  recall {recall:.2f}  "
-            "({sentences} sentences, {errors} errors, {skipped} skipped)"
-        ).format(**scores)
-    if "rougeL" in scores:
-        return (
-            "ROUGE-1 {rouge1:.2f}  ROUGE-2 {rouge2:.2f}  ROUGE-L {rougeL:.2f}\n"
-            "exact match {exact_match:.2f}  chrF {chrf:.2f}  ({lines} lines)"
-        ).format(**scores)
-    lines = []
-    if "sacrebleu" in scores:  # and so "bleu" is in another style
-        lines.append(_bleu(scores["sacrebleu"], scores.get("sacrebleu_interval"), scores["sacrebleu_signature"]))
-    lines.append(_bleu(scores["bleu"], scores.get("bleu_interval"), scores["signature"]))
-    if paper := scores.get("paper"):
-        lines.append(_bleu(paper["bleu"], paper.get("bleu_interval"), paper["signature"]))
-    with_words = f"  chrF++ {scores['chrf++']:.2f}" if "chrf++" in scores else ""  # Stored results may lack it.
-    lines.append(f"chrF {scores['chrf']:.2f}{with_words}  ({scores['lines']} lines)")
-    return "\n".join(lines)
-
-
-def _bleu(score: float, interval: list[float] | None, signature: str) -> str:
-    ends = " (95%: {:.2f} to {:.2f})".format(*interval) if interval else ""
-    return f"BLEU {score:.2f}{ends}  {signature}"

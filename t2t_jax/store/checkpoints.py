@@ -1,4 +1,8 @@
-"""Orbax checkpoints. `checkpoints/STEP/` holds named items, and new kinds of state get a new item."""
+"""Orbax checkpoints. `checkpoints/STEP/` holds named items, and new kinds of state get a new item.
+
+Only the two newest keep the optimizer's state, which is most of their size: one to resume from, and one in case that is
+damaged. The others keep their weights, for averaging.
+"""
 
 import contextlib
 import errno
@@ -40,6 +44,7 @@ with _root_logger_left_alone():
 
 log = logging.getLogger(__name__)
 FROZEN = "frozen.safetensors"
+WEIGHTS_ONLY = "weights_only"  # a file that marks a checkpoint whose optimizer state was removed on purpose
 
 
 class Checkpoint(NamedTuple):
@@ -123,10 +128,20 @@ class Checkpoints:
         self._manager: Any = None
         self._last_saved = folder  # for the message, if that save fails
 
+    @property
+    def latest_has_only_weights(self) -> bool:
+        return (self.folder / str(self.latest) / WEIGHTS_ONLY).exists()
+
     def restore(self, params: Params, optimizer: Any) -> Checkpoint:
         """The latest checkpoint, in the shapes and shardings that the arguments have. It changes nothing on disk."""
         folder = self.folder / str(self.latest)
         way_out = "move it out of the work folder to resume from the one before"
+        if self.latest_has_only_weights:
+            raise InputError(
+                f"{folder}: cannot be resumed from, because only a run's two newest checkpoints keep the optimizer's "
+                "state, and the later ones are gone",
+                "put one of them back, or start a new run from these weights with `init_from` and another `workdir`",
+            )
         present = [item for item in Checkpoint._fields if (folder / item).exists()]
         if missing := [item for item in Checkpoint._fields if item not in (*present, *Checkpoint._field_defaults)]:
             raise InputError(f"{folder}: is damaged (it has no {missing[0]}); {way_out}")
@@ -167,8 +182,23 @@ class Checkpoints:
             self._manager.wait_until_finished()
         self._last_saved = self.folder / str(step)
         with self._saving():
+            parallel.on_first_host(lambda: self._drop_old_optimizer_states(step))
+        with self._saving():
             self._manager.save(step, args=items, force=True)
         self.latest = step
+
+    def _drop_old_optimizer_states(self, new_step: int) -> None:
+        """Runs before a save. The latest checkpoint stays whole, and so does the one that will be second newest."""
+        steps = sorted(self._manager.all_steps())
+        staying = sorted(self._keep([*steps, new_step]) - {new_step})
+        for step in set(steps) - {*steps[-1:], *staying[-1:]}:
+            folder = self.folder / str(step)
+            if (folder / "optimizer").exists():
+                # The mark comes first, so that after a crash a half-removed state is never read.
+                files.write(
+                    folder / WEIGHTS_ONLY, "This checkpoint can be loaded and averaged, but not resumed from.\n"
+                )
+                files.remove_folder(folder / "optimizer")
 
     def remove_latest(self) -> None:
         """Takes back the last `save`. With several hosts, all must call it."""

@@ -45,6 +45,9 @@ class Task(TaskData, Protocol):
         The options are those of `score_translations`, or `for_validation` if only `validation_scores` are needed.
         """
 
+    def describe(self, scores: Mapping[str, Any]) -> str:
+        """`grade`'s scores, as text for people."""
+
 
 TASKS: dict[str, Task] = {"translation": TranslationTask(), "text": TextTask(), "parsing": ParsingTask()}
 

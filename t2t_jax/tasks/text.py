@@ -52,6 +52,12 @@ class TextTask(TranslationTask):
         chrf = chrf_scores(outputs, reference_streams(examples), "chrf")
         return _rouge_scores(lines) | {"exact_match": exact_match} | chrf | {"lines": len(lines)}
 
+    def describe(self, scores: Mapping[str, Any]) -> str:
+        return (
+            "ROUGE-1 {rouge1:.2f}  ROUGE-2 {rouge2:.2f}  ROUGE-L {rougeL:.2f}\n"
+            "exact match {exact_match:.2f}  chrF {chrf:.2f}  ({lines} lines)"
+        ).format(**scores)
+
 
 class _Line(NamedTuple):
     output: str

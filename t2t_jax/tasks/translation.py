@@ -99,6 +99,22 @@ class TranslationTask:
             scores["paper"] = {key: paper[key] for key in ("bleu", "signature", "bleu_interval") if key in paper}
         return scores
 
+    def describe(self, scores: Mapping[str, Any]) -> str:
+        lines = []
+        if "sacrebleu" in scores:  # "bleu" is then in another style
+            lines.append(_bleu(scores["sacrebleu"], scores.get("sacrebleu_interval"), scores["sacrebleu_signature"]))
+        lines.append(_bleu(scores["bleu"], scores.get("bleu_interval"), scores["signature"]))
+        if paper := scores.get("paper"):
+            lines.append(_bleu(paper["bleu"], paper.get("bleu_interval"), paper["signature"]))
+        with_words = f"  chrF++ {scores['chrf++']:.2f}" if "chrf++" in scores else ""  # Stored results may lack it.
+        lines.append(f"chrF {scores['chrf']:.2f}{with_words}  ({scores['lines']} lines)")
+        return "\n".join(lines)
+
+
+def _bleu(score: float, interval: list[float] | None, signature: str) -> str:
+    ends = " (95%: {:.2f} to {:.2f})".format(*interval) if interval else ""
+    return f"BLEU {score:.2f}{ends}  {signature}"
+
 
 def _numbered(pairs: Iterable[Sequence[str]]) -> Iterator[Example]:
     return (Example(source, target, target, line) for line, (source, target) in enumerate(pairs, 1))

@@ -64,7 +64,9 @@ class Divergence:
         latest = checkpoints.folder / str(checkpoints.latest)
         if not checkpoints.latest:
             way_on = f"there is no good checkpoint, so {advice}, and the run begins again"
-        elif checkpoints.latest == self._ruined_step:  # it is an earlier command's, whose settings may have suited it
+        elif checkpoints.latest_has_only_weights:
+            way_on = f"{advice}, and start a new run with `init_from` {latest}, which has no optimizer state to resume"
+        elif checkpoints.latest == self._ruined_step:  # an earlier command saved it, so this one does not delete it
             way_on = f"{latest} has these weights already, so move it out of the work folder, and {advice}"
         else:
             way_on = (

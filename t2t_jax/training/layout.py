@@ -107,8 +107,9 @@ def parameter_bytes(config: Config, vocab_size: int, devices: int) -> int:
         sum(x.size for x in jax.tree.leaves(part))
         for part in (with_lora, select(with_lora, names), shapes["embedding"])
     )
-    narrow = compute_dtype(config.model).itemsize
-    state = 12 * trained + narrow * (total - trained)  # a trained weight has two moments, and all three are float32
+    # A user's own objective may read the weights itself, so `build_training` leaves them all in float32.
+    frozen_size = 4 if train.objective == "custom" else compute_dtype(config.model).itemsize
+    state = 12 * trained + frozen_size * (total - trained)  # a trained weight has two moments, all three in float32
     working = (4 + 4) * trained + 2 * total  # a micro-batch's gradients, their sum, and the weights in 16 bits
     if train.shard_weights:  # Only the embedding and about two layers are whole at any time.
         layers = config.model.num_layers + config.model.decoder_layers

@@ -61,16 +61,21 @@ class Totals(NamedTuple):
     nll: float = 0.0
     tokens: float = 0.0
     seconds: float = 0.0
+    grad_norm: float = 0.0
+    updates_made: int = 0  # those that `grad_norm` is summed over. One that overflowed float16 has no norm
 
     def plus(self, other: "Totals") -> "Totals":
-        return Totals(*(mine + theirs for mine, theirs in zip(self, other, strict=True)))
+        return Totals._make(mine + theirs for mine, theirs in zip(self, other, strict=True))
 
     def means(self) -> dict[str, float]:
-        """Loss for each token, and speed. They are NaN if every update was skipped."""
-        if not self.tokens:
-            return dict.fromkeys(("loss", "nll", "tokens_per_second"), math.nan)
-        speed = self.tokens / self.seconds
-        return {"loss": self.loss / self.tokens, "nll": self.nll / self.tokens, "tokens_per_second": speed}
+        """The loss per token, the gradient's norm per update, and the speed. NaN if every update was skipped."""
+        tokens = self.tokens or math.nan
+        return {
+            "loss": self.loss / tokens,
+            "nll": self.nll / tokens,
+            "grad_norm": self.grad_norm / (self.updates_made or math.nan),
+            "tokens_per_second": tokens / (self.seconds or math.nan),
+        }
 
 
 @dataclasses.dataclass
@@ -162,7 +167,8 @@ class Monitor:
         share = f", of which {changing:,} are trained" if changing < parameters else ""
         log.info(
             f"{parameters:,} parameters{share}, computing in {config.model.dtype}; an update is "
-            f"{config.rows_per_update} rows, {layout.micro_batches} × {layout.micro_rows} a device"
+            f"{config.rows_per_update} rows, which each device takes in {layout.micro_batches} micro-batch(es) of "
+            f"{layout.micro_rows}"
         )
         with (
             contextlib.closing(Metrics(self._run.work, self.progress.step)) as self.metrics,
@@ -197,6 +203,8 @@ class Monitor:
         """Counts an update, and logs if that is due."""
         progress, (sums, scale, cursor, seconds) = self.progress, outcome
         totals = Totals(float(sums.loss), float(sums.nll), float(sums.tokens), seconds)
+        if sums.grad_norm is not None and math.isfinite(sums.grad_norm):
+            totals = totals._replace(grad_norm=float(sums.grad_norm), updates_made=1)
         terms = {name: float(term) for name, term in sums.terms.items()}
         progress.add(totals, terms, cursor, overflowed=bool(sums.overflowed))
         progress.wall_seconds = self._earlier_wall_seconds + self.stopwatch.elapsed
@@ -271,7 +279,8 @@ class Monitor:
             callback({"step": self.progress.step, **figures}, state)
 
     def _status(self) -> str:
-        status = "loss {loss:.3f}, {tokens_per_second:,.0f} tokens/s".format(**self.progress.unlogged.means())
+        means = self.progress.unlogged.means()
+        status = "loss {loss:.3f}, grad norm {grad_norm:.2f}, {tokens_per_second:,.0f} tokens/s".format(**means)
         return status if (mfu := self._mfu()) is None else f"{status}, MFU {mfu:.0%}"
 
     def _mfu(self) -> float | None:

@@ -45,6 +45,7 @@ class Sums(NamedTuple):
     tokens: Float[Array, ""]
     terms: Terms
     overflowed: Bool[Array, ""] | None = None  # whether the trainer skipped the update for its loss scale
+    grad_norm: Float[Array, ""] | None = None  # of the mean loss per token, before clipping; `apply_gradients` sets it
 
     @classmethod
     def of(cls, result: Any) -> "Sums":

@@ -115,13 +115,14 @@ def apply_gradients(
     state: TrainState, gradients: Params, sums: Sums, optimizer: optax.GradientTransformation, loss_scale: ArrayLike
 ) -> tuple[TrainState, Sums]:
     """Divides summed gradients by the scale and the number of tokens, and updates, unless something is not finite."""
-    finite = jnp.isfinite(sums.loss + _squared_norm(gradients))
-    gradients = jax.tree.map(lambda x: x / (jnp.maximum(sums.tokens, 1) * loss_scale), gradients)
+    squared_norm, divisor = _squared_norm(gradients), jnp.maximum(sums.tokens, 1) * loss_scale
+    finite = jnp.isfinite(sums.loss + squared_norm)
+    gradients = jax.tree.map(lambda x: x / divisor, gradients)
     updates, moments = optimizer.update(gradients, state.optimizer, state.params)
     updated = optax.apply_updates(state.params, updates), moments
     params, moments = optax.tree.where(finite, updated, (state.params, state.optimizer))
     state = TrainState(params, moments, state.step + 1, state.skipped + ~finite)
-    return state, sums._replace(loss=jnp.where(finite, sums.loss, jnp.nan))
+    return state, sums._replace(loss=jnp.where(finite, sums.loss, jnp.nan), grad_norm=jnp.sqrt(squared_norm) / divisor)
 
 
 def _squared_norm(tree: Params) -> Array:

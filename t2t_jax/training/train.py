@@ -1,6 +1,7 @@
 """A whole run: prepare the data, train or resume, choose the model, and score it."""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -81,8 +82,8 @@ def train(
     """Prepares the data, trains or resumes on all devices, writes `workdir/model`, and scores the test set.
 
     Args:
-        config: The run's settings. Without them, the run in `workdir` goes on with the settings, files and start
-            that it has stored. A dict, such as `{"train.steps": 2000}`, changes some of those settings.
+        config: The run's settings. Without them, the run in `workdir` resumes with its stored settings, files and
+            initial model. A dict, such as `{"train.steps": 2000}`, changes some of those settings.
         workdir: The work folder, local or gs://, which is made if need be.
         data_dir: Where datasets are looked for and downloaded to.
         init_from: A model whose weights, shape and vocabulary the run starts from, at step 0.
@@ -102,7 +103,8 @@ def train(
     Returns:
         What it writes to `results.json`: the scores, the run's cost, and all that it takes to repeat the run.
     """
-    from t2t_jax.training.loop import fit, restore  # Orbax is slow to load
+    from t2t_jax.training.disk import check_disk  # Orbax is slow to load
+    from t2t_jax.training.loop import fit, restore
 
     if workdir is None:
         raise TypeError("train() needs a workdir")
@@ -117,6 +119,7 @@ def train(
             on_data_ready()
         store = run.data.open_store()
         checkpoint = restore(run) if run.first_step else None
+        parallel.on_first_host(functools.partial(check_disk, run, checkpoint))
         if checkpoint:
             log.info("resuming from step %d", run.first_step)
 
@@ -124,7 +127,7 @@ def train(
         monitor = Monitor(run, Progress.from_json(checkpoint.progress) if checkpoint else Progress(), callbacks)
         stack.enter_context(monitor.signals.caught())
         selection = fit(run, monitor, store, checkpoint)
-        del checkpoint  # it holds device memory, if there was no update left to make
+        del checkpoint  # frees its device memory, which no update has reused if none was left to make
 
         if has_model:
             final = FinalModel(read_model(work.model, model).params, files.read_json(work.results).get("model_steps"))

@@ -83,6 +83,7 @@ def test_overflows_lower_the_scale_while_the_run_goes_on_and_it_resumes_to_the_b
     scales = [2.0**18, *logged(whole, "loss_scale").values()]
     overflows = [step for step in range(1, 31) if scales[step] < scales[step - 1]]
     assert overflows[:3] == [1, 2, 3] and results["skipped_updates"] == len(overflows)
+    assert [step for step, norm in logged(whole, "grad_norm").items() if norm is None] == overflows
     assert set(np.diff(np.log2(scales))) == {-1, 0, 1}
     assert logged(whole)[30] < logged(whole)[1] and "WARNING" not in caplog.text
     assert logged(whole, "learning_rate")[30] == pytest.approx(

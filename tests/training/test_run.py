@@ -73,6 +73,7 @@ def test_4_steps_a_restart_and_6_equal_10_bit_for_bit(corpus, finished, tmp_path
     t2t_jax.train(tiny_config(corpus, "train.checkpoint_every=3"), tmp_path)
     assert_same_run(tmp_path, finished)
     assert list(logged(tmp_path)) == list(range(1, 11)) and saved_steps(tmp_path / "checkpoints") == [9, 10]
+    assert logged(tmp_path, "grad_norm") == logged(finished, "grad_norm") and logged(finished, "grad_norm")[10] > 0
     assert logged(tmp_path, "epoch")[4] < logged(tmp_path, "epoch")[10]
 
 

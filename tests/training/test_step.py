@@ -13,7 +13,7 @@ import t2t_jax
 from t2t_jax import Batch, Config, cross_entropy, init_state, load_config, pad, train_step
 from t2t_jax.devices import parallel
 from t2t_jax.model.cost import activation_bytes
-from t2t_jax.training.layout import Layout, choose_layout
+from t2t_jax.training.layout import Layout, choose_layout, parameter_bytes
 from t2t_jax.training.optimizer import clip_and_freeze, make_schedule
 from t2t_jax.training.update import build_training
 from tests.support import SMALL, V, assert_close, batch_of, finish, sentences, slow, small_model, spawn
@@ -227,3 +227,20 @@ def test_a_fast_preset_has_the_papers_data_size_dropout_and_scoring_in_a_quarter
     assert (4 * fast.train.steps, fast.rows_per_update) == (config.train.steps, config.rows_per_update)
     assert fast.model.dropout == config.model.dropout
     assert t2t_jax.info(f"{paper}_fast")["parameters"] == pytest.approx(t2t_jax.info(paper)["parameters"], rel=0.02)
+
+
+def test_the_reported_norm_is_that_of_the_mean_loss_before_clipping():
+    # Plain SGD at a rate of 1 moves the weights by the gradient.
+    gradient = jax.tree.map(np.subtract, PARAMS, expected()[0].params)
+    config, mesh = Config(model=SMALL, train={"max_grad_norm": 1e-3}), parallel.make_mesh(jax.devices())
+    training = build_training(config, V, mesh, 2)
+    _, sums, _ = training.step(training.start(PARAMS), parallel.from_hosts(BATCH, mesh))
+    assert float(sums.grad_norm) == pytest.approx(float(optax.tree.norm(gradient)), rel=1e-4)
+
+
+def test_frozen_weights_count_as_float32_under_an_objective_of_ones_own():
+    config = load_config("base_ende", ["model.dtype=bfloat16", "train.lora_rank=8"])
+    more = parameter_bytes(config.replace({"train.objective": "custom"}), 37_000, 1) - parameter_bytes(
+        config, 37_000, 1
+    )
+    assert more == pytest.approx(2 * 63_045_632, rel=1e-4)

@@ -79,3 +79,9 @@ class ParsingTask:
     ) -> dict[str, Any]:
         gold = (parse_tree(example.reference) for example in examples)
         return score_trees(gold, map(parse_tree, outputs), gold_tags=True)
+
+    def describe(self, scores: Mapping[str, Any]) -> str:
+        return (
+            "F1 {f1:.2f}  precision {precision:.2f}  recall {recall:.2f}  "
+            "({sentences} sentences, {errors} errors, {skipped} skipped)"
+        ).format(**scores)

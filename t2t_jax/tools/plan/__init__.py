@@ -38,6 +38,7 @@ def plan(
         Memory, collectives and an estimate of time, for one device and one update. `step_seconds_parts` splits that
         time into `kernels`, `launches` and `collectives`; for a TPU, only the first is estimated. For a GPU, also
         `memory_traffic_bytes`, `kernels` and `matmul_flops` by type. None of them is a measurement.
+        `disk_bytes` is the most that the work folder will hold besides the prepared data.
     """
     if (tpu is None) == (gpu is None):
         raise InputError("plan needs one of `tpu` and `gpu`")
@@ -71,9 +72,9 @@ def describe(figures: dict[str, Any]) -> str:
     lines = [
         f"{figures['tpu'] or figures['gpu']}: {figures['devices']} device(s), {figures['dtype']}, "
         + " + ".join([f"{figures['attention_kernel']} attention", *figures["fused_kernels"]]),
-        "an update: {tokens_per_update:,} tokens a side, {micro_batches} × {micro_rows} rows a device".format(
-            **figures
-        ),
+        f"an update: {figures['tokens_per_update']:,} target tokens, which each device takes in "
+        f"{figures['micro_batches']} micro-batch(es) of {figures['micro_rows']} rows",
+        f"disk: up to {figures['disk_bytes'] / 1e9:,.2f} GB for checkpoints, the model and logs, besides the data",
     ]
     verdict = "fits" if figures["fits"] else "does not fit; lower train.micro_batch_tokens, or set model.remat"
     if figures["bytes_per_device"] is None:
@@ -83,8 +84,8 @@ def describe(figures: dict[str, Any]) -> str:
     run = datetime.timedelta(seconds=round(figures["estimated_run_seconds"]))
     estimate = f"{figures['estimated_step_seconds'] * 1e3:.1f} ms an update, {run} for the run"
     lines += [
-        f"memory a device: {needed:.2f} of {available:.2f} GB; {verdict}",
-        f"collectives, a device and update: {collectives or 'none'}",
+        f"memory per device: {needed:.2f} of {available:.2f} GB; {verdict}",
+        f"collectives per device and update: {collectives or 'none'}",
     ]
     if not figures["gpu"]:
         lines.append(f"the compiler's estimate, from its count of cycles: {estimate}")
@@ -92,7 +93,7 @@ def describe(figures: dict[str, Any]) -> str:
     traffic = figures["memory_traffic_bytes"] / 1e9
     milliseconds = {part: seconds * 1e3 for part, seconds in figures["step_seconds_parts"].items()}
     lines += [
-        f"kernels, a device and update: {figures['kernels']:,}, which read and write {traffic:.1f} GB",
+        f"kernels per device and update: {figures['kernels']:,}, which read and write {traffic:.1f} GB",
         f"an estimate: {estimate}",
         f"  kernels     {milliseconds['kernels']:8.1f} ms, at the shares of the card's peaks that an H100 reached",
         f"  launches    {milliseconds['launches']:8.1f} ms",

@@ -14,6 +14,7 @@ from t2t_jax.model.cost import activation_bytes, update_flops
 from t2t_jax.tools.plan.hlo import Program
 from t2t_jax.tools.plan.targets import CHIPS, GPU_MEMORY_SHARE, GpuMachine, Target
 from t2t_jax.tools.plan.timing import StepSeconds, gpu_seconds, product_rate
+from t2t_jax.training.disk import planned_bytes
 from t2t_jax.training.kernel_choice import suited_kernels
 from t2t_jax.training.launches import trace_update
 from t2t_jax.training.layout import choose_layout, parameter_bytes, settle_dtype
@@ -49,6 +50,7 @@ def compile_for(config: Config, target: Target, hlo_file: Path) -> dict[str, Any
         **layout._asdict(),
         "bytes_available": memory,
         "bytes_by_formula": activations + parameter_bytes(config, vocab_size, mesh.size),
+        "disk_bytes": planned_bytes(config),
     }
     training = build_training(config, vocab_size, mesh, layout.micro_batches)
     try:
