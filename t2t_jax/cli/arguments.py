@@ -76,6 +76,10 @@ def _common_start(texts: list[str]) -> str:
     return os.path.commonprefix(texts)  # noqa: RUF071 (characters are what is wanted)
 
 
+def numbers(text: str) -> list[int]:
+    return [int(number) for number in text.split(",")]
+
+
 def step_range(text: str) -> tuple[int, int]:
     first, _, last = text.partition(":")
     if not (first.isdecimal() and last.isdecimal()):

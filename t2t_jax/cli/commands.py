@@ -275,7 +275,8 @@ def run_export(args: Namespace) -> None:
 
 def run_attention(args: Namespace) -> None:
     maps = t2t_jax.attention_maps(t2t_jax.load(args.model), args.sentence, args.target)
-    maps.save(args.output, kind=args.kind, layer=args.layer)
+    heads = args.heads and [head for group in args.heads for head in group]
+    maps.save(args.output, kind=args.kind, layer=args.layer, heads=heads, word=args.word, style=args.style)
 
 
 def run_sweep(args: Namespace) -> None:
@@ -311,4 +312,4 @@ def _run_table3(args: Namespace) -> None:
 
 
 def run_report(args: Namespace) -> None:
-    show(t2t_jax.report(args.workdirs, args.output, metric=args.metric))
+    show(t2t_jax.report(args.workdirs, args.output, metric=args.metric, table=args.table))

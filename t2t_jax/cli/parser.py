@@ -27,6 +27,7 @@ from t2t_jax.cli.arguments import (
     add_split,
     add_streams,
     add_target,
+    numbers,
     step_range,
 )
 from t2t_jax.cli.streams import SUFFIXES
@@ -221,10 +222,15 @@ def make_parser() -> Parser:
         "attention", "draw where a model attends", 'runs/demo "The dog sees the cat." --output map.html', (add_model,)
     )
     parser.add_argument("sentence", metavar="SENTENCE", help="the source sentence")
-    parser.add_argument("--output", required=True, metavar="FILE", help="ending in .html, .png or .svg")
+    parser.add_argument("--output", required=True, metavar="FILE", help="ending in .html, .pdf, .svg or .png")
     parser.add_argument("--target", metavar="TEXT", help="the target sentence (default: the model's translation)")
-    parser.add_argument("--kind", choices=("encoder", "decoder", "cross"), help="for a picture (default: all)")
-    parser.add_argument("--layer", type=int, metavar="N", help="for a picture, from 1 (default: all)")
+    picture = parser.add_argument_group("for a picture")
+    text = "words joined by lines, as in the paper, or heat maps (default: lines, but grid for a .png without --word)"
+    picture.add_argument("--style", choices=("lines", "grid"), help=text)
+    picture.add_argument("--kind", choices=("encoder", "decoder", "cross"), help="default: encoder, or all in a grid")
+    picture.add_argument("--layer", type=int, metavar="N", help="from 1 (default: the last, or all in a grid)")
+    picture.add_argument("--heads", type=numbers, nargs="+", metavar="N,N", help="from 1, such as 5,6 (default: all)")
+    picture.add_argument("--word", metavar="WORD", help="draw only the lines from this word, for all heads together")
 
     parser = command(
         "sweep",
@@ -242,7 +248,10 @@ def make_parser() -> Parser:
         "--rows", nargs="+", action="extend", metavar="ROW", help="only these rows or groups, such as base A C-layers2"
     )
 
-    parser = command("report", "make a page about runs", "runs/table3 runs/demo --output report.html", (add_metric,))
+    parser = command(
+        "report", "make a table or a page about runs", "runs/table3 runs/demo --output report.html", (add_metric,)
+    )
     parser.add_argument("workdirs", metavar="DIR", nargs="+", help="work folders, or a sweep's folder")
     parser.add_argument("--output", metavar="FILE", help="an .html page, or an .md, .tex or .csv table")
+    parser.add_argument("--table", type=int, choices=(2, 3, 4), help="make this table of the paper, in its layout")
     return top

@@ -2,26 +2,25 @@
 
 import dataclasses
 import functools
-import io
 import json
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from t2t_jax.base import files
 from t2t_jax.base.batch import pad
-from t2t_jax.base.errors import InputError, require
+from t2t_jax.base.errors import InputError
 from t2t_jax.data.vocab import SPACE
 from t2t_jax.store.outputs import check_output_file
+from t2t_jax.tools.attention_pictures import Layer, draw_grid, draw_lines, encode
 from t2t_jax.tools.page import render
 from t2t_jax.translate.translator import Translator, tag_sources
 
 MAX_TOKENS = 128
 KINDS = ("encoder", "decoder", "cross")
 _START = "<start>"  # labels the decoder's first input
-_MAX_PIXELS = 8000  # on a picture's longer side
 
 
 class Labels(NamedTuple):
@@ -43,6 +42,8 @@ class AttentionMaps:
         encoder: From the source to itself.
         decoder: From the target to the decoder's inputs so far.
         cross: From the target to the source.
+        source_joined: The positions of the source's tokens that continue a word.
+        target_joined: The same for the target.
     """
 
     source: list[str]
@@ -50,6 +51,8 @@ class AttentionMaps:
     encoder: np.ndarray
     decoder: np.ndarray
     cross: np.ndarray
+    source_joined: Sequence[int] = ()
+    target_joined: Sequence[int] = ()
 
     def labels(self, kind: str) -> Labels:
         """Names the rows and columns of a map.
@@ -66,26 +69,41 @@ class AttentionMaps:
             return Labels(self.target, [_START, *self.target[:-1]])
         return Labels(self.target, self.source)
 
-    def save(self, file: files.PathLike, *, kind: str | None = None, layer: int | None = None) -> None:
+    def save(
+        self,
+        file: files.PathLike,
+        *,
+        kind: str | None = None,
+        layer: int | None = None,
+        heads: Sequence[int] | None = None,
+        word: str | None = None,
+        style: str | None = None,
+    ) -> None:
         """Writes a page or a picture.
 
         Args:
-            file: An .html page, which shows everything, or a .png or .svg picture, which needs the `plots` extra.
-            kind: Limits a picture to "encoder", "decoder" or "cross" attention.
-            layer: Limits a picture to one layer, counted from 1.
+            file: An .html page, which shows everything, or a .pdf, .svg or .png picture, which needs the `plots` extra.
+            kind: "encoder", "decoder" or "cross" attention. By default a grid has all, and lines have the encoder's.
+            layer: One layer, counted from 1. By default a grid has all, and lines have the last.
+            heads: The heads to draw, counted from 1. By default, all.
+            word: Draws only the lines from this word, with all heads in one panel. It is a word of the source for
+                the encoder, and otherwise of the target.
+            style: "lines" joins words by lines, as in the paper's Figures 3 to 5. "grid" draws heat maps, and is the
+                default only for a .png without a `word`.
         """
         check_output_file(file)
         suffix = files.path(file).suffix.lower()
         if suffix == ".html":
-            if kind is not None or layer is not None:
+            if any(option is not None for option in (kind, layer, heads, word, style)):
                 raise InputError(
-                    f"{file}: a page shows every kind and layer; `kind` and `layer` are for a .png or .svg"
+                    f"{file}: a page shows everything; `kind`, `layer`, `heads`, `word` and `style` are for a picture"
                 )
             files.write(file, self._page())
-        elif suffix in (".png", ".svg"):
-            files.write(file, self._picture(suffix.removeprefix("."), kind, layer))
+        elif suffix in (".pdf", ".svg", ".png"):
+            style = style or ("grid" if suffix == ".png" and word is None else "lines")
+            files.write(file, encode(self._picture(style, kind, layer, heads, word), suffix.removeprefix(".")))
         else:
-            raise InputError(f"{file}: must end in .html, .png or .svg")
+            raise InputError(f"{file}: must end in .html, .pdf, .svg or .png")
 
     def _page(self) -> str:
         maps = {}
@@ -95,39 +113,43 @@ class AttentionMaps:
             maps[kind] = {"queryTokens": queries, "keyTokens": keys, "layers": thousandths.tolist()}
         return render("attention.html", maps=json.dumps(maps, separators=(",", ":")))
 
-    def _picture(self, format: str, only_kind: str | None, only_layer: int | None) -> bytes:
-        """A grid with a row for each kind and layer, and a column for each head."""
-        rows = [
-            (kind, layer)
-            for kind in KINDS
-            for layer in range(len(getattr(self, kind)))
-            if only_kind in (None, kind) and only_layer in (None, layer + 1)
-        ]
-        if not rows:
-            raise InputError(f"the model has no {only_kind or 'such'} attention in layer {only_layer}")
-        heads = self.encoder.shape[1]
-        size = self._inches(len(rows), heads)
-        dpi = min(130, _MAX_PIXELS / max(size))
-        figure = require("matplotlib.figure", "plots").Figure(size, dpi, layout="constrained")
-        for (kind, layer), panels in zip(rows, figure.subplots(len(rows), heads, squeeze=False), strict=True):
-            queries, keys = self.labels(kind)
-            for head, axes in enumerate(panels):
-                axes.imshow(getattr(self, kind)[layer, head], cmap="Purples", vmin=0, vmax=1, aspect="auto")
-                axes.set_title(f"{kind}, layer {layer + 1}, head {head + 1}", fontsize=8)
-                axes.set_xticks(range(len(keys)), keys, rotation=90, fontsize=8, parse_math=False)
-                row_labels = queries if head == 0 else []
-                axes.set_yticks(range(len(row_labels)), row_labels, fontsize=8, parse_math=False)
-        picture = io.BytesIO()
-        figure.savefig(picture, format=format)
-        return picture.getvalue()
+    def _picture(
+        self, style: str, kind: str | None, layer: int | None, heads: Sequence[int] | None, word: str | None
+    ) -> Any:
+        if style == "lines":
+            kind = kind or "encoder"
+            layer_to_draw = self._layers(kind, layer, heads)[-1]
+            return draw_lines(layer_to_draw, None if word is None else self._positions_of(word, kind))
+        if style != "grid":
+            raise InputError(f"`style` must be lines or grid, not {style!r}")
+        if word is not None:
+            raise InputError("a grid shows all words", "for one `word`, give `style=lines`")
+        return draw_grid(self._layers(kind, layer, heads))
 
-    def _inches(self, rows: int, columns: int) -> tuple[float, float]:
-        """The width and height at which a grid of maps has room for its labels."""
-        map_side = 0.16 * max(len(self.source), len(self.target))
-        longest_label = max(len(token) for token in [_START, *self.source, *self.target])
-        margin = 0.4 + 0.08 * longest_label
-        column_width = max(map_side, 1.4) + 0.15  # at least that of its title
-        return columns * column_width + margin, rows * (map_side + margin)
+    def _layers(self, only_kind: str | None, only_layer: int | None, heads: Sequence[int] | None) -> list[Layer]:
+        all_heads = range(1, self.encoder.shape[1] + 1)
+        if unknown := [head for head in heads or () if head not in all_heads]:
+            raise InputError(f"the model has no head {unknown[0]}", f"choose `heads` from 1 to {len(all_heads)}")
+        layers = [
+            Layer(f"{kind}, layer {number}", *self.labels(kind), {h: weights[h - 1] for h in heads or all_heads})
+            for kind in KINDS
+            for number, weights in enumerate(getattr(self, kind), 1)
+            if only_kind in (None, kind) and only_layer in (None, number)
+        ]
+        if not layers:
+            raise InputError(f"the model has no {only_kind or 'such'} attention in layer {only_layer}")
+        return layers
+
+    def _positions_of(self, word: str, kind: str) -> list[int]:
+        """The queries that spell a word, wherever it occurs. If it is no whole word, part of one will do."""
+        tokens, side = (self.source, "source") if kind == "encoder" else (self.target, "target")
+        joined = self.source_joined if kind == "encoder" else self.target_joined
+        spans = [range(start, end) for end in range(len(tokens) + 1) for start in range(end)]
+        found = [span for span in spans if "".join(tokens[span.start : span.stop]) == "".join(word.split())]
+        if not found:
+            raise InputError(f"the {side} has no word {word!r}", f"choose a `word` from its tokens: {' '.join(tokens)}")
+        whole_words = [span for span in found if span.start not in joined and span.stop not in joined]
+        return sorted({position for span in whole_words or found for position in span})
 
 
 def attention_maps(translator: Translator, sentence: str, target: str | None = None) -> AttentionMaps:
@@ -164,10 +186,16 @@ def attention_maps(translator: Translator, sentence: str, target: str | None = N
     def tokens(ids: Sequence[int]) -> list[str]:
         return [vocabulary.pieces[i].lstrip(SPACE) or SPACE for i in ids]
 
+    def joined(ids: Sequence[int]) -> list[int]:
+        pieces = [vocabulary.pieces[i] for i in ids]
+        return [n for n in range(1, len(pieces)) if pieces[n - 1][-1:].isalnum() and pieces[n][:1].isalnum()]
+
     return AttentionMaps(
         source=tokens(source_ids),
         target=tokens(target_ids),
         encoder=weights("encoder", config.num_layers, "self_attention"),
         decoder=weights("decoder", config.decoder_layers, "self_attention"),
         cross=weights("decoder", config.decoder_layers, "cross_attention"),
+        source_joined=joined(source_ids),
+        target_joined=joined(target_ids),
     )

@@ -15,6 +15,7 @@ from t2t_jax.config import Config, TrainConfig
 from t2t_jax.model.custom import build_model
 from t2t_jax.model.transformer import param_shapes
 from t2t_jax.store.checkpoints import FROZEN, Checkpoint
+from t2t_jax.store.work_folder import WorkFolder
 from t2t_jax.training.frozen import saved_in, trained_in
 from t2t_jax.training.optimizer import make_optimizer
 from t2t_jax.training.run import Run
@@ -44,7 +45,7 @@ def planned_bytes(config: Config) -> int:
     """What a new run of the stock model needs, besides its prepared data."""
     trained = trained_names(param_shapes(build_model(config.model, config.vocab.size)), config.train)
     sizes = _sizes(config, config.vocab.size, Custom(), trained, saved=trained)
-    return sizes.frozen + _peak_bytes(sizes, config.train, 0, stored=0) + _log_bytes(config.train, 0)
+    return sizes.frozen + _peak_bytes(sizes, config.train, 0, stored=0) + _log_bytes(config.train)
 
 
 def check_disk(run: Run, checkpoint: Checkpoint | None) -> None:
@@ -68,12 +69,9 @@ def bytes_to_come(run: Run, checkpoint: Checkpoint | None) -> int:
     small_files = _small_files_bytes(run)
     if run.has_finished or run.first_step == train.steps:
         return sizes.model + small_files
-    # The checkpoints that are there will be replaced, and so will any that a killed run left half written.
-    folders = run.work.checkpoints.glob("*") if not files.is_remote(run.work.root) else ()
-    reused = sum(min(_folder_bytes(folder), sizes.checkpoint) for folder in folders if folder.name != FROZEN)
-    peak = _peak_bytes(sizes, train, run.first_step, stored=len(run.work.saved_steps()))
+    checkpoints = _peak_bytes(sizes, train, run.first_step, stored=len(run.work.saved_steps()))
     frozen = 0 if checkpoint else sizes.frozen
-    return frozen + max(0, peak - reused) + _log_bytes(train, run.first_step) + small_files
+    return frozen + small_files + _growth(run.work, checkpoints, _log_bytes(train), sizes)
 
 
 def _sizes(config: Config, vocab_size: int, custom: Custom, trained: Names, saved: Names) -> Sizes:
@@ -97,16 +95,17 @@ def _peak_bytes(sizes: Sizes, train: TrainConfig, first_step: int, stored: int) 
     """The checkpoints and the finished model at their largest, for a run that has `stored` checkpoints so far."""
     selects = train.select != "last"
     intervals = [train.checkpoint_every, train.eval_every] if selects else [train.checkpoint_every]
-    saves_to_come = sum(math.ceil(train.steps / every) - first_step // every for every in intervals)
-    on_a_signal, best = 1, train.average_last if selects else 0
+    on_a_signal, best, of_step_0 = 1, train.average_last if selects else 0, int(selects)
+    made = max(stored, sum(first_step // every for every in intervals) + of_step_0 + on_a_signal)
+    to_come = sum(math.ceil(train.steps / every) - first_step // every for every in intervals)
     # An old checkpoint is deleted only once the new one is complete, so these are there while another is written.
-    kept = max(stored, min(train.keep_checkpoints + best + on_a_signal, stored + saves_to_come + on_a_signal))
+    kept = max(stored, min(train.keep_checkpoints + best + on_a_signal, made + to_come - 1))
     return kept * sizes.weights + min(kept, 2) * sizes.optimizer + max(sizes.checkpoint, sizes.model)
 
 
-def _log_bytes(train: TrainConfig, first_step: int) -> int:
-    lines = sum(math.ceil((train.steps - first_step) / every) for every in (train.log_every, train.eval_every))
-    return lines * BYTES_PER_LOG_LINE
+def _log_bytes(train: TrainConfig) -> int:
+    lines = sum(math.ceil(train.steps / every) for every in (train.log_every, train.eval_every))
+    return BYTES_PER_TREE + lines * BYTES_PER_LOG_LINE
 
 
 def _small_files_bytes(run: Run) -> int:
@@ -117,8 +116,19 @@ def _small_files_bytes(run: Run) -> int:
     return vocabulary + BYTES_PER_TREE + 3 * sum(len(text.encode()) for text in texts)
 
 
-def _folder_bytes(folder: Path) -> int:
-    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+def _growth(work: WorkFolder, checkpoints: int, logs: int, sizes: Sizes) -> int:
+    """From what is there now to these totals. A checkpoint that a killed run left half written is replaced too."""
+    if files.is_remote(work.root):
+        return checkpoints + logs
+    stored = sum(min(_bytes_on_disk(x), sizes.checkpoint) for x in work.checkpoints.glob("*") if x.name != FROZEN)
+    logged = _bytes_on_disk(work.metrics) + _bytes_on_disk(work.tensorboard)
+    return max(0, checkpoints - stored) + max(0, logs - logged)
+
+
+def _bytes_on_disk(path: Path) -> int:
+    """Of a file or a folder, in whole blocks."""
+    entries = [each.lstat() for each in (path, *path.rglob("*")) if each.exists()]
+    return sum(max(entry.st_size, 512 * getattr(entry, "st_blocks", 0)) for entry in entries)
 
 
 def free_bytes(folder: Path) -> int | None:

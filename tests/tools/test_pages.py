@@ -74,22 +74,68 @@ def test_a_multilingual_models_map_has_the_tag_that_its_search_adds():
 def test_the_command_writes_a_picture_and_refuses_other_kinds(cli, trained, tmp_path, translator):
     cli("attention", trained, SENTENCE, "--output", tmp_path / "map.png", "--kind", "cross")
     assert (tmp_path / "map.png").read_bytes().startswith(b"\x89PNG")
-    assert ".svg" in cli("attention", trained, SENTENCE, "--output", tmp_path / "map.pdf", status=2).err
+    assert ".svg" in cli("attention", trained, SENTENCE, "--output", tmp_path / "map.jpg", status=2).err
+    cli("attention", trained, SENTENCE, "--output", tmp_path / "map.pdf", "--heads", "1,3", "--word", "seen")
+    assert (tmp_path / "map.pdf").read_bytes().startswith(b"%PDF")
     with pytest.raises(InputError, match="1 to 127"):
         t2t_jax.attention_maps(translator, " ")
 
 
-def test_labels_in_a_picture_stay_text(hostile_maps, tmp_path):
+@pytest.mark.parametrize("style", ["lines", "grid"])
+def test_labels_in_a_picture_stay_text(hostile_maps, tmp_path, style):
     import matplotlib
 
     with matplotlib.rc_context({"svg.fonttype": "none"}):
-        hostile_maps.save(tmp_path / "map.svg", kind="encoder", layer=2)
+        hostile_maps.save(tmp_path / "map.svg", kind="encoder", layer=2, style=style)
     assert set(HOSTILE) <= set(ElementTree.parse(tmp_path / "map.svg").getroot().itertext())
 
 
-@pytest.mark.parametrize("only", [{"kind": "cross"}, {"layer": 1}])
+def lines_drawn(maps, monkeypatch, tmp_path, **options):
+    """For each panel, the opacity of each head's line from a query to a key."""
+    figures = []
+    monkeypatch.setattr("t2t_jax.tools.attention.encode", lambda figure, _: figures.append(figure) or b"")
+    maps.save(tmp_path / "map.pdf", **options)
+
+    def opacities(lines):
+        return {
+            tuple(line[:, 0]): colour[3] for line, colour in zip(lines.get_segments(), lines.get_colors(), strict=True)
+        }
+
+    return [list(map(opacities, axes.collections)) for axes in figures[0].axes]
+
+
+def test_lines_have_the_weights_of_the_chosen_heads_and_word(monkeypatch, tmp_path):
+    tokens, weights = ["a", "n", "t", "an", "t", "an"], np.random.default_rng(0).dirichlet([50] * 6, (3, 2, 4, 6))
+    maps = AttentionMaps(tokens, tokens, *weights, source_joined=[1, 2, 4])
+
+    def expected(head, queries):
+        return pytest.approx({(query, key): head[query, key] for query in queries for key in range(6)})
+
+    by_head = lines_drawn(maps, monkeypatch, tmp_path, kind="cross", layer=1, heads=[4, 2])
+    assert by_head == [[expected(maps.cross[0, 3], range(6))], [expected(maps.cross[0, 1], range(6))]]
+    for word, queries in (("an", [5]), ("ant", range(5)), ("n", [1])):
+        drawn = lines_drawn(maps, monkeypatch, tmp_path, heads=[1, 3], word=word)
+        assert drawn == [[expected(maps.encoder[1, 0], queries), expected(maps.encoder[1, 2], queries)]]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"heads": [0]}, "no head 0; choose `heads` from 1 to 2"),
+        ({"layer": 3}, "no encoder attention in layer 3"),
+        ({"word": "dog", "kind": "cross"}, "the target has no word 'dog'"),
+        ({"word": ""}, "the source has no word ''"),
+        ({"word": "a", "style": "grid"}, "a grid shows all words"),
+    ],
+)
+def test_a_picture_of_what_is_not_there_is_refused(hostile_maps, tmp_path, options, message):
+    with pytest.raises(InputError, match=message):
+        hostile_maps.save(tmp_path / "map.svg", **options)
+
+
+@pytest.mark.parametrize("only", [{"kind": "cross"}, {"layer": 1}, {"heads": [1]}, {"word": "a"}])
 def test_a_page_refuses_the_options_of_a_picture(hostile_maps, tmp_path, only):
-    with pytest.raises(InputError, match=r"are for a \.png or \.svg"):
+    with pytest.raises(InputError, match=r"are for a picture"):
         hostile_maps.save(tmp_path / "map.html", **only)
 
 
@@ -126,7 +172,7 @@ def test_the_report_page_shows_curves_and_samples_as_text(visit, hostile_run, tr
     t2t_jax.report([hostile_run, trained], tmp_path / "report.html")
     page = visit(tmp_path / "report.html")
     assert page.locator("#runs td:first-child").all_text_contents() == [hostile_run.name, "trained"]
-    assert page.locator("svg").count() == 4 and page.title() == "Training report"
+    assert page.locator("svg").count() == 5 and page.title() == "Training report"
     samples = page.locator("details").first
     assert samples.locator("td:nth-child(2)").all_text_contents() == HOSTILE
     samples.locator("summary").click()

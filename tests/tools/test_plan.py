@@ -310,6 +310,7 @@ def test_the_training_step_compiles_for_a_gpu(each_gpu_python, tmp_path, gpu, dt
     assert sum(parts.values()) == pytest.approx(figures["estimated_step_seconds"])
     assert parts["kernels"] > figures["matmul_floor_seconds"] > 0
     text = describe(figures)
+    assert figures["disk_bytes"] > 0 and "disk: up to" in text
     assert "not a measurement" in text
     assert all(re.search(rf"{part} +{seconds * 1e3:.1f} ms", text) for part, seconds in parts.items())
 

@@ -3,6 +3,7 @@ import html
 import json
 import re
 import shutil
+import subprocess
 
 import pytest
 
@@ -12,6 +13,9 @@ from t2t_jax.base.example import Example
 from t2t_jax.data.prepared import MANIFEST, write_examples
 from t2t_jax.store.work_folder import Output, RunRecord, WorkFolder
 from t2t_jax.tools.report import summarize
+from t2t_jax.tools.report.references import all_references, references_for
+from t2t_jax.tools.report.runs import read_run
+from t2t_jax.tools.table3 import table3_configs
 from tests.support import ROOT
 
 RELEASED = ROOT / "tests" / "stored" / "v1"
@@ -208,3 +212,129 @@ def test_the_output_has_the_format_that_its_name_says_and_names_stay_text(tmp_pa
     with pytest.raises(t2t_jax.InputError, match=r"not written as \.pdf"):
         t2t_jax.report(runs, tmp_path / "t.pdf")
     assert not (tmp_path / "t.pdf").exists()
+
+
+def paper_rows(folder, number):
+    return [list(row.values()) for row in rows(t2t_jax.report(folder, table=number).partition("\n\n")[0])]
+
+
+@pytest.fixture(scope="module")
+def for_the_paper(tmp_path_factory):
+    """Runs for Tables 2 to 4, with made-up scores."""
+    root = tmp_path_factory.mktemp("paper")
+    for preset, bleu in (("base_ende", 20.0), ("base_enfr", 30.0), ("big_ende", 22.0)):
+        write_run(
+            root / "2" / preset, preset=preset, test={"bleu": bleu, "paper": {"bleu": bleu + 1}}, train_flops=1e18
+        )
+    (root / "3" / "corpus").mkdir(parents=True)
+    configs = table3_configs(t2t_jax.load_config("base_ende"))
+    for name, config in configs.items():
+        results = {
+            "valid": {"valid_perplexity": 5.0, "valid_bleu": 25.0},
+            "parameters": 63e6 if name != "big" else 214e6,
+        }
+        write_run(root / "3" / name, config.flat(), **({} if name == "B-dk32" else results))
+    write_run(root / "3" / "base-seed1", configs["base"].flat(), valid={"valid_perplexity": 6.0, "valid_bleu": 27.0})
+    write_run(root / "4" / "wsj", preset="parsing_wsj", test={"f1": 80.0})
+    write_run(root / "4" / "semi", {"data.train": [["more.mrg"]]}, preset="parsing_semi", test={"f1": 85.0})
+    return root
+
+
+def test_table_2_has_a_row_for_each_recipe_and_scoring_and_the_papers_own(for_the_paper):
+    assert paper_rows(for_the_paper / "2", 2) == [
+        ["Transformer (base model), Vaswani et al., WMT 2014", "27.3", "38.1", "3.3e+18", "3.3e+18"],
+        ["Transformer (big), Vaswani et al., WMT 2014", "28.4", "41.8", "2.3e+19", "2.3e+19"],
+        ["base_ende / base_enfr, paper-style BLEU", "21.0", "31.0", "1.0e+18", "1.0e+18"],
+        ["big_ende, paper-style BLEU", "23.0", "", "1.0e+18", ""],
+        ["base_ende / base_enfr, sacreBLEU", "20.0", "30.0", "1.0e+18", "1.0e+18"],
+        ["big_ende, sacreBLEU", "22.0", "", "1.0e+18", ""],
+    ]
+
+
+def test_table_3_leaves_blank_what_is_as_in_base_but_its_csv_is_filled_in(for_the_paper, tmp_path, cli):
+    table = ["|".join(row) for row in paper_rows(for_the_paper / "3", 3)]
+    assert table[:3] == [
+        "base|6|512|2048|8|64|64|0.1|0.1|100K|5.50 ± 0.71|26.0 ± 1.4|63|4.92|25.8",
+        "(A)||||1|512|512||||5.00|25.0||5.29|24.9",
+        "||||4|128|128||||5.00|25.0||5.00|25.5",
+    ]
+    assert table[6] == "|||||32|||||–|–|–|5.01|25.4" and len(table) == 20
+    assert table[-1] == "big||1024|4096|16|||0.3||300K|5.00|25.0|214|4.33|26.4"
+    cli("report", for_the_paper / "3", "--table", "3", "--output", tmp_path / "t.csv")
+    lines = (tmp_path / "t.csv").read_text().splitlines()
+    assert lines[3] == "A-heads4,6,512,2048,4,128,128,0.1,0.1,100000,5.0,25.0,63.0,5.0,25.5"
+
+
+def test_table_4_claims_wsj_only_for_wsj(for_the_paper, tmp_path):
+    assert [row[1:] for row in paper_rows(for_the_paper / "4", 4)] == [
+        ["WSJ only, discriminative", "91.3"],
+        ["WSJ only, discriminative", "80.0"],
+        ["semi-supervised", "92.7"],
+        ["semi-supervised", "85.0"],
+    ]
+    gum = write_run(tmp_path / "gum", {"data.train": [["gum.ptb"]]}, preset="parsing_wsj", test={"f1": 70.0})
+    assert "WSJ 23 F1" in t2t_jax.report(for_the_paper / "4", table=4)
+    assert "Test F1" in t2t_jax.report(gum, table=4) and paper_rows(gum, 4)[-1][1] == "another treebank"
+
+
+@pytest.mark.parametrize(
+    ("table", "message"), [(2, "translation run"), (3, "sweep table3"), (4, "parsing"), (1, "2, 3")]
+)
+def test_a_table_that_the_runs_cannot_fill_is_refused(tmp_path, table, message):
+    with pytest.raises(t2t_jax.InputError, match=message):
+        t2t_jax.report(write_run(tmp_path / "run"), table=table)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not on PATH")
+def test_every_table_compiles_and_a_name_is_never_run(for_the_paper, tmp_path):
+    names = r"[\undefined{&%$#_^~|<>--", "*"
+    own = [
+        write_run(tmp_path / name, {"train.seed": len(name)}, test={"bleu": 1.0}, valid={"valid_chrf": len(name)})
+        for name in names
+    ]
+    t2t_jax.report(own, tmp_path / "all.tex")
+    t2t_jax.report([for_the_paper / "2", *own], tmp_path / "2.tex", table=2)
+    for number in (3, 4):
+        t2t_jax.report(for_the_paper / str(number), tmp_path / f"{number}.tex", table=number)
+    body = "".join(rf"\input{{{name}.tex}}\par\bigskip" for name in ("all", 2, 3, 4))
+    preamble = r"\documentclass{article}\usepackage{booktabs}\usepackage[paperwidth=32cm,paperheight=32cm,margin=1cm]{geometry}"
+    (tmp_path / "paper.tex").write_text(rf"{preamble}\begin{{document}}{body}\end{{document}}")
+    command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "paper.tex"]
+    compiled = subprocess.run(command, cwd=tmp_path, capture_output=True, errors="replace")
+    assert compiled.returncode == 0, compiled.stdout
+
+
+@pytest.mark.parametrize(
+    ("preset", "settings", "names"),
+    [
+        ("multi30k", {"train.seed": 3}, ["multi30k"]),
+        ("multi30k", {"data.train": [["mine.tsv"]]}, []),
+        ("multi30k", {"data.langs": "de-en"}, []),
+        ("multi30k_long", {}, []),
+        ("base_ende", {}, []),
+        ("base_enfr", {}, ["base_enfr on Europarl"]),
+    ],
+)
+def test_a_reference_is_drawn_only_for_its_preset_and_for_its_data_or_under_that_name(
+    tmp_path, preset, settings, names
+):
+    assert [
+        each.name for each in references_for([read_run(write_run(tmp_path / "run", settings, preset=preset))])
+    ] == names
+
+
+def test_the_references_were_measured_with_todays_presets(tmp_path):
+    runs = {each.preset: read_run(write_run(tmp_path / each.preset, preset=each.preset)) for each in all_references()}
+    assert {each.preset: each.differences(runs[each.preset]) for each in all_references()} == {
+        "multi30k": [],
+        "base_enfr": ["train.steps=12000"],
+        "base_enfr_fast": ["model.dropout=0.05", "train.steps=3000"],
+    }
+
+
+@pytest.mark.slow
+def test_the_page_draws_the_reference_and_says_where_it_is_from(tmp_path):
+    page = page_of(write_run(tmp_path / "run", preset="base_enfr"), tmp_path)
+    assert page.count(">base_enfr on Europarl</text>") == 2
+    assert "not on the whole of WMT" in page and "Unlike run, it had train.steps=12000." in page

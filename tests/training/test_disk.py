@@ -100,7 +100,7 @@ def test_the_plan_counts_the_kept_weights_three_optimizer_states_and_frozen_weig
     # Twenty are kept, one more after a signal, and one is being written. Adam has two moments.
     assert disk.planned_bytes(big) == pytest.approx((22 + 3 * 2) * weights, rel=0.01)
     assert disk.planned_bytes(big.replace({"train.select": "valid_loss"})) == pytest.approx(48 * weights, rel=0.01)
-    assert disk.planned_bytes(big.replace({"train.steps": 600})) == pytest.approx(9 * weights, rel=0.01)
+    assert disk.planned_bytes(big.replace({"train.steps": 600})) == pytest.approx(6 * weights, rel=0.01)
     assert 2 * weights < disk.planned_bytes(big.replace({"train.lora_rank": 1})) < 2.2 * weights
 
 

@@ -13,7 +13,9 @@ from t2t_jax.store.outputs import check_output_file
 from t2t_jax.store.work_folder import WorkFolder
 from t2t_jax.tools.page import render
 from t2t_jax.tools.report.curves import colours, draw_curves
-from t2t_jax.tools.report.runs import read_run
+from t2t_jax.tools.report.paper_tables import PAPER_TABLES
+from t2t_jax.tools.report.references import references_for
+from t2t_jax.tools.report.runs import ReportedRun, read_run
 from t2t_jax.tools.report.seeds import check_metric, compare_seeds, describe, explain, seeds_table
 from t2t_jax.tools.report.summary import summarize, summarize_run
 from t2t_jax.tools.report.tables import figures_csv, figures_table, latex, markdown, settings_table, shown_columns
@@ -22,6 +24,7 @@ from t2t_jax.tools.table3 import TABLE3
 __all__ = ["report", "summarize"]
 log = logging.getLogger(__name__)
 DEEPEST_RUN = 8  # in folders below the one that is given
+PAGE = (".html", ".htm", "")  # the suffixes for which a page is written
 
 
 def report(
@@ -29,6 +32,7 @@ def report(
     output: files.PathLike | None = None,
     *,
     metric: str | None = None,
+    table: int | None = None,
 ) -> str:
     """Sets runs side by side, whether they have finished or not.
 
@@ -36,8 +40,9 @@ def report(
         workdirs: A work folder, a folder with work folders up to eight levels below it, or a list of either.
         output: A file to write. One that ends in .md or .tex gets the tables, and one in .csv the runs' figures. One
             in .html gets a page, which adds the settings in which the runs differ, curves and sample translations,
-            and needs the `plots` extra.
+            and needs the `plots` extra. Where we have measured a run of the same preset, its curves are drawn too.
         metric: What runs with several seeds are compared by, as in `sweep`.
+        table: 2, 3 or 4, for that table of the paper in its layout, in place of the table of all figures.
 
     Returns:
         A Markdown table with a row for each run: its size, validation and test scores, time and FLOPs. If some
@@ -53,35 +58,55 @@ def report(
         raise InputError("a report needs at least one work folder")
     if output:
         check_output_file(output, folders)
-        if suffix not in (".md", ".tex", ".csv", ".html", ".htm", ""):
+        if suffix not in (".md", ".tex", ".csv", *PAGE):
             raise InputError(f"{output}: a report is not written as {suffix}", "name an .html, .md, .tex or .csv file")
     runs = [read_run(folder, name) for folder, name in zip(folders, _names(folders), strict=True)]
+    text, content = _all_figures(runs, metric, suffix) if table is None else _paper_table(runs, table, suffix)
+    if output:
+        files.write(output, content)
+    return text
+
+
+def _paper_table(runs: Sequence[ReportedRun], number: int, suffix: str | None) -> tuple[str, str]:
+    """The table as Markdown, and the content of a file with this suffix."""
+    if number not in PAPER_TABLES:
+        raise InputError(f"`table` must be 2, 3 or 4, not {number!r}")
+    if suffix in PAGE:
+        raise InputError(
+            "a page has all figures, and none of the paper's tables", "with `table`, write .md, .tex or .csv"
+        )
+    table = PAPER_TABLES[number](runs)
+    text = table.markdown()
+    return text, table.latex() if suffix == ".tex" else table.csv() if suffix == ".csv" else text + "\n"
+
+
+def _all_figures(runs: Sequence[ReportedRun], metric: str | None, suffix: str | None) -> tuple[str, str]:
+    """The tables as Markdown, and the content of a file with this suffix."""
     summaries = [summarize_run(run) for run in runs]
     figures = figures_table(summaries)
     groups = compare_seeds(runs, metric)
-    table = f"{markdown(figures)}\n\n{describe(groups)}" if groups else markdown(figures)
+    text = f"{markdown(figures)}\n\n{describe(groups)}" if groups else markdown(figures)
     if len(runs) > 1 and not groups:
-        log.info("with one seed each, it cannot be told whether these runs differ by more than chance; `sweep` can")
-    if output and suffix == ".md":
-        files.write(output, table + "\n")
-    elif output and suffix == ".tex":
-        files.write(output, "\n".join(map(latex, [figures, seeds_table(groups)] if groups else [figures])))
-    elif output and suffix == ".csv":
-        files.write(output, figures_csv(summaries))
-    elif output:
-        page = render(
-            "report.html",
-            runs=runs,
-            figures=figures,
-            groups=seeds_table(groups) if groups else None,
-            about_groups=explain(groups) if groups else None,
-            columns=shown_columns(summaries),
-            settings=settings_table(runs),
-            colours=colours(len(runs)),
-            curves=draw_curves(runs),
-        )
-        files.write(output, page)
-    return table
+        log.info("these runs have one seed each, so their differences may be chance; `sweep` trains several seeds")
+    if suffix == ".tex":
+        return text, "\n".join(map(latex, [figures, seeds_table(groups)] if groups else [figures]))
+    if suffix == ".csv":
+        return text, figures_csv(summaries)
+    if suffix not in PAGE:
+        return text, text + "\n"
+    references = references_for(runs)
+    return text, render(
+        "report.html",
+        runs=runs,
+        figures=figures,
+        groups=seeds_table(groups) if groups else None,
+        about_groups=explain(groups) if groups else None,
+        columns=shown_columns(summaries),
+        settings=settings_table(runs),
+        colours=colours(len(runs)),
+        curves=draw_curves(runs, references),
+        references=references,
+    )
 
 
 def _work_folders(root: Path) -> list[Path]:

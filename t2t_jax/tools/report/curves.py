@@ -1,15 +1,18 @@
 """Plots the runs' logs."""
 
 import io
+import itertools
 from collections.abc import Sequence
 
 from t2t_jax.base.errors import require
+from t2t_jax.tools.report.references import Curve, Reference
 from t2t_jax.tools.report.runs import ReportedRun
 from t2t_jax.tools.report.tables import without_repeats
 
 TITLES = {
     "loss": "Training loss",
     "objective": "The objective's term",
+    "grad_norm": "Gradient norm",
     "learning_rate": "Learning rate",
     "valid_loss": "Validation loss",
     "valid_bleu": "Validation BLEU",
@@ -18,10 +21,9 @@ TITLES = {
     "valid_exact_match": "Validation exact match",
 }
 _MAX_MARKED_POINTS = 30
+_REFERENCE_DASHES = ("--", ":", "-.")
 # The browser draws the text, since it has fonts for every script. The salt makes a page the same each time.
 _SVG_SETTINGS = {"svg.fonttype": "none", "svg.hashsalt": "report"}
-
-Curve = dict[int, float]  # a figure by step
 
 
 def colours(count: int) -> list[str]:
@@ -32,7 +34,7 @@ def colours(count: int) -> list[str]:
     return [palette[number % len(palette)] for number in range(count)]
 
 
-def draw_curves(runs: Sequence[ReportedRun]) -> list[str]:
+def draw_curves(runs: Sequence[ReportedRun], references: Sequence[Reference]) -> list[str]:
     """An <svg> element for each figure that any run has logged. Each named validation set has its own."""
     curves_by_run = [_curves(run) for run in runs]
     keys = dict.fromkeys(key for curves in curves_by_run for key in curves)
@@ -42,7 +44,8 @@ def draw_curves(runs: Sequence[ReportedRun]) -> list[str]:
             logged_figure, _, set_name = key.partition("/")
             if logged_figure == figure:
                 full_title = f"{title} ({set_name})" if set_name else title
-                plots.append(_plot(full_title, [curves.get(key, {}) for curves in curves_by_run]))
+                measured = {each.name: each.curves.get(key, {}) for each in references}
+                plots.append(_plot(full_title, [curves.get(key, {}) for curves in curves_by_run], measured))
     return plots
 
 
@@ -55,12 +58,18 @@ def _curves(run: ReportedRun) -> dict[str, Curve]:
     return curves
 
 
-def _plot(title: str, curves: Sequence[Curve]) -> str:
+def _plot(title: str, curves: Sequence[Curve], references: dict[str, Curve]) -> str:
     figure = require("matplotlib.figure", "plots").Figure((5.2, 3.4), layout="constrained")
     axes = figure.subplots()
     for curve, colour in zip(curves, colours(len(curves)), strict=True):
         marker = "." if len(curve) < _MAX_MARKED_POINTS else ""
         axes.plot(list(curve), list(curve.values()), color=colour, marker=marker)
+    for (name, curve), dashes in zip(references.items(), itertools.cycle(_REFERENCE_DASHES)):
+        if curve:
+            marker = "x" if len(curve) < _MAX_MARKED_POINTS else ""
+            axes.plot(list(curve), list(curve.values()), color="0.4", linestyle=dashes, marker=marker, label=name)
+    if any(references.values()):
+        axes.legend(fontsize=8, title="Reference", title_fontsize=8)
     axes.set_title(title, parse_math=False)
     axes.set_xlabel("step")
     axes.locator_params(axis="x", integer=True, nbins=6)

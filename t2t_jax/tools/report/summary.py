@@ -1,6 +1,7 @@
 """A run's figures: one row of the report."""
 
 import math
+import re
 import statistics
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -141,11 +142,15 @@ def _paper(run: ReportedRun) -> Summary:
     for preset, result in TABLE2.items():
         if _recipe(run.config) == _recipe(load_config(preset)):
             figures |= {"paper_test_bleu": result.bleu, "paper_flops": result.flops}
-    row = TABLE3.get(run.work.root.name)
-    is_in_sweep = (run.work.root.parent / "corpus").exists()
-    if row and is_in_sweep:
-        figures |= {"paper_perplexity": row.perplexity, "paper_valid_bleu": row.bleu}
+    if name := table3_row(run):
+        figures |= {"paper_perplexity": TABLE3[name].perplexity, "paper_valid_bleu": TABLE3[name].bleu}
     return figures
+
+
+def table3_row(run: ReportedRun) -> str | None:
+    """The row of Table 3 that a run repeats, if it is in the folder of `sweep_table3`."""
+    name = re.sub(r"-seed\d+$", "", run.work.root.name)
+    return name if name in TABLE3 and (run.work.root.parent / "corpus").exists() else None
 
 
 def _recipe(config: Config) -> dict[str, Any]:

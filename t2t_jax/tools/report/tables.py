@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import re
+import textwrap
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,14 @@ from tabulate import tabulate
 
 from t2t_jax.tools.report.runs import ReportedRun
 from t2t_jax.tools.report.summary import Summary
+
+NEW_ROW, TITLE_WIDTH = r" \\ ", 11
+_LATEX = str.maketrans(
+    {character: "\\" + character for character in "&%$#_{}"}
+    | {character: f"{{{character}}}" for character in "[*"}  # or the end of the row above would take them as options
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "×": r"$\times$", "±": r"$\pm$"}
+)
 
 
 class Table(NamedTuple):
@@ -140,11 +149,25 @@ def markdown(table: Table) -> str:
 
 
 def latex(table: Table) -> str:
-    """A `tabular` for the package booktabs."""
-    header, *rows = ([" ".join(cell.split()) for cell in row] for row in (table.header, *table.rows))
-    alignment = ["left"] + ["right"] * (len(header) - 1)
-    text = tabulate(rows, header, tablefmt="latex_booktabs", colalign=alignment, disable_numparse=True)
-    return re.sub(r"(?m)^ *([\[*])", r" {\1}", text) + "\n"  # or the end of the row above would take it as its own
+    """A `tabular` for the package booktabs. Its titles are wrapped, since a report has many columns."""
+
+    def title(text: str, side: str) -> str:
+        lines = [escape_latex(line) for line in textwrap.wrap(text, TITLE_WIDTH, break_long_words=False)]
+        return (
+            lines[0]
+            if len(lines) == 1
+            else rf"\begin{{tabular}}[b]{{@{{}}{side}@{{}}}}{NEW_ROW.join(lines)}\end{{tabular}}"
+        )
+
+    sides = "l" + "r" * (len(table.header) - 1)
+    header = " & ".join(map(title, table.header, sides)) + NEW_ROW
+    rows = [" & ".join(map(escape_latex, row)) + NEW_ROW for row in table.rows]
+    lines = [rf"\begin{{tabular}}{{{sides}}}", r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
+    return "\n".join([*lines, r"\end{tabular}", ""])
+
+
+def escape_latex(text: str) -> str:
+    return re.sub("-(?=-)", "-{}", " ".join(text.split()).translate(_LATEX))  # two hyphens would become a dash
 
 
 def figures_csv(summaries: Sequence[Summary]) -> str:
@@ -153,13 +176,19 @@ def figures_csv(summaries: Sequence[Summary]) -> str:
 
     def cell(summary: Summary, key: str) -> Any:
         value = summary.get(key, "")
-        if isinstance(value, str):  # A spreadsheet would run a name that starts like a formula.
-            return f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) else value
         return columns[key].show(value) if isinstance(value, bool | list) else value
 
-    csv.writer(text := io.StringIO()).writerows(
-        [[column.title for column in columns.values()], *([cell(each, key) for key in columns] for each in summaries)]
-    )
+    rows = [[cell(summary, key) for key in columns] for summary in summaries]
+    return csv_text([[column.title for column in columns.values()], *rows])
+
+
+def csv_text(rows: Sequence[Sequence[Any]]) -> str:
+    """Text that starts like a formula gets an apostrophe, or a spreadsheet would run it."""
+
+    def as_text(value: Any) -> Any:
+        return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+
+    csv.writer(text := io.StringIO()).writerows(map(as_text, row) for row in rows)
     return text.getvalue()
 
 
