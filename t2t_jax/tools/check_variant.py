@@ -75,7 +75,7 @@ def _packing_error(forward: Callable[..., Any], sources: Sentences, targets: Sen
 
 
 def _one_row(sentences: Sentences) -> Tokens:
-    """The sentences side by side, and then two places of padding."""
+    """The sentences side by side, and then two positions of padding."""
     ids = [token for sentence in sentences for token in sentence]
     segments = [number for number, sentence in enumerate(sentences, 1) for _ in sentence]
     positions = [position for sentence in sentences for position in range(len(sentence))]
@@ -83,7 +83,7 @@ def _one_row(sentences: Sentences) -> Tokens:
 
 
 def _cache_error(apply: Callable[..., Any], forward: Callable[..., Any], sources: Sentences, vocab_size: int) -> float:
-    """Steps through random hypotheses that change places, as they do in a beam search."""
+    """Steps through random hypotheses that are reordered, as they do in a beam search."""
     rng, steps, errors = np.random.default_rng(1), max(TARGET_LENGTHS), []
     cache = jax.jit(lambda source: apply(source, steps, BEAM_SIZE, method="start"))(pad(sources))
     step = jax.jit(functools.partial(apply, method="step"))

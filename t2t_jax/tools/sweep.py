@@ -67,7 +67,7 @@ def sweep(
 ) -> dict[str, Any]:
     """Trains every combination of some settings with several seeds, and compares them on the validation set.
 
-    Finished runs are kept and stopped ones go on. Processes that make the same call share the runs among them.
+    Finished runs are kept, and stopped ones resume. Processes that make the same call share the runs among them.
 
     Args:
         config: The settings that all runs have.
@@ -151,7 +151,7 @@ def _check_size(rows: int, seeds: int) -> None:
 
 
 def _corpus_name(config: Config, init_from: files.PathLike | None) -> str:
-    """The same for configs that give the same prepared data. To `train.auto` it matters who has set a value."""
+    """Equal for configs with equal prepared data. With `train.auto`, that depends on which values the user set."""
     settings = settings_with(config, Role.TOKENS, *roles.NAME_THE_TEXT) | sources.map_files(config, sources.absolute)
     own = sorted(own_settings(config).keys() & settings.keys()) if config.train.auto else None
     return f"corpus-{short_hash([settings, own, init_from and sources.absolute(init_from)])}"

@@ -29,7 +29,7 @@ from t2t_jax.training.launches import stack_batches
 from t2t_jax.training.layout import Layout
 
 log = logging.getLogger(__name__)
-PREFETCH = 32  # enough launches to cover the packing of a window
+PREFETCH = 32  # launches that are built ahead, so that the devices stay busy while a shuffle window is packed
 Sentences = Sequence[str] | Sequence[Sequence[int]]
 
 
@@ -57,7 +57,7 @@ def _stream(
 def device_batches(
     store: TokenStore, data: Prepared, config: Config, cursor: Cursor, mesh: Mesh, layout: Layout
 ) -> Iterator[Callable[[int], tuple[Batch, list[Cursor]]]]:
-    """Gives a function that sends the next so many batches to the devices, and returns the cursor after each too.
+    """Yields `send(count)`, which puts the next batches on the devices and gives the data cursor after each.
 
     A host builds only its own rows, in another thread. That thread must not send them to the devices: when a program
     first runs, cuDNN records a GPU's stream, and fails if a transfer joins it meanwhile.

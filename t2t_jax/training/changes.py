@@ -10,7 +10,7 @@ from t2t_jax.data.sources import is_named, training_weights
 from t2t_jax.store.work_folder import Change, WorkFolder
 
 log = logging.getLogger(__name__)
-# Two things that can change like a setting.
+# These are no settings, but a change in them is recorded and checked as if they were.
 WEIGHTS, VALIDATION = "the corpora's weights", "the validation set"
 WAYS_OUT = "choose another `workdir`, or go on with the stored run by giving its folder and no config"
 

@@ -30,7 +30,7 @@ class Command:
     """`read_command` makes one. `new_run` or `resumed_run` turns it into a `Run`."""
 
     work: WorkFolder
-    config: Config  # before the initial model, `train.auto` or the checkpoints have had their say
+    config: Config  # as given, before the initial model, `train.auto` or the stored run changes any setting
     is_stored: bool  # whether it is the folder's own command, perhaps with changes
     named_files: frozenset[str]  # those that this very call names
     init_from: str | None
@@ -38,7 +38,7 @@ class Command:
     data_from: WorkFolder  # whose prepared data it uses, if that is up to date: usually its own
     custom: Custom | None  # the user's own parts, if any. `prepare` has None
     profile: tuple[int, int] | None  # the first and last step to trace
-    first_step: int  # that of the latest checkpoint. One of step 0 is only a copy of the initial model
+    first_step: int  # the step of the latest checkpoint. A checkpoint of step 0 is only a copy of the initial model
 
     @property
     def trains(self) -> bool:
@@ -164,9 +164,9 @@ def read_command(
 
 
 def _with_stored_data(config: Config, work: WorkFolder, has_begun: bool) -> Config:
-    """A config that names no training text takes the stored files, and how they were read, unless it says otherwise.
+    """A config that names no training files uses the stored ones, read as before unless it says otherwise.
 
-    One that does name it still takes the languages and the test sets of a run that has begun, if it has none.
+    If it names training files but no languages or test sets, a run that has begun keeps its own.
     """
     record, data = work.record(), work.prepared()
     if record is None or data is None:

@@ -8,10 +8,10 @@ from t2t_jax.store.checkpoints import Checkpoints
 from t2t_jax.training.monitor import Progress
 from t2t_jax.training.run import Run
 
-# Weights are ruined if their loss is this many times that of uniform guessing, or of the first update if that is more.
+# A run has diverged if its loss is this many times that of uniform guessing, or of the first update if that is more.
 # An untrained model's can be twice the uniform one, since tied embeddings make it predict its own input.
 TRAINING_FACTOR = 2
-VALIDATION_FACTOR = 10  # a model that overfits is sure of itself, and wrong
+VALIDATION_FACTOR = 10  # higher, because an overfitted model also has a high validation loss
 
 
 class Divergence:
@@ -47,7 +47,7 @@ class Divergence:
             self._fail(f"{skipped} updates in a row were not finite" if skipped else self._describe("the loss", loss))
 
     def check_validation(self, figures: dict[str, float]) -> None:
-        """This alone sees what the latest update has done."""
+        """Only validation can show that the very last update has ruined the weights."""
         loss, step = figures.get("valid_loss", 0.0), self._progress.step
         if step > 0 and not loss <= VALIDATION_FACTOR * self._untrained_loss:
             self._ruined_step = step

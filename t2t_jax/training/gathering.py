@@ -20,7 +20,7 @@ from t2t_jax.training.trainable import names_of, select
 
 class Gathering(NamedTuple):
     specs: Params  # how each weight is sharded
-    dtypes: Params  # what each travels in
+    dtypes: Params  # the type in which each is sent between devices
     by_layer: bool
 
     def before_update(self, params: Params) -> Params:
@@ -65,7 +65,7 @@ class _Shard(struct.PyTreeNode, nn.meta.AxisMetadata):
         raise NotImplementedError("a model does not write its weights")
 
     def add_axis(self, index: int, params: dict) -> "_Shard":
-        raise NotImplementedError("train.shard_weights cannot serve a part that maps or scans over its weights")
+        raise NotImplementedError("train.shard_weights does not work with a part that maps or scans over its weights")
 
     remove_axis = add_axis
 
@@ -76,7 +76,7 @@ def _axis_of(spec: PartitionSpec) -> int:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
 def _gather(part: Array, axis: int, dtype: str) -> Array:
-    """The weight travels in `dtype`, but its gradient is summed without that rounding."""
+    """The weight is sent in `dtype`, but its gradient is summed without that rounding."""
     return jax.lax.all_gather(part.astype(dtype), AXIS, axis=axis, tiled=True).astype(part.dtype)
 
 

@@ -1,4 +1,4 @@
-"""Chooses a run's GPU kernels. `auto` takes those that `kernel_trial.py` has found right and faster on this card.
+"""Chooses a run's GPU kernels. `auto` uses those that `kernel_trial.py` finds correct and faster on this card.
 
 The trial has a process of its own, because a faulty kernel can end a process or leave its card unusable.
 """
@@ -31,7 +31,7 @@ from t2t_jax.model.transformer import Transformer
 log = logging.getLogger(__name__)
 TRIAL_SECONDS = 900  # after which a kernel counts as hung
 READY = "ready"  # the trial's first line, which says that the card runs the plain model
-# What passed for each model of `train_step`. Its first batch stands for later ones, which may have many shapes.
+# The kernels that passed for each model of `train_step`. Only its first batch is tried, since shapes may vary a lot.
 _own_loops: dict[tuple[ModelConfig, int], list[Kernel]] = {}
 
 
@@ -47,7 +47,7 @@ class Verdict(NamedTuple):
 
 
 def suited_kernels(workload: Workload, device: Device) -> tuple[list[Kernel], list[Verdict]]:
-    """The kernels to try, and why not the others. One that the settings name and that cannot serve is refused."""
+    """The kernels to try, and why the others do not suit. An unsuitable one that the settings name is an error."""
     named, to_try, unsuited = needs.named_kernels(workload.model), [], []
     for kernel in [*named, *needs.left_to_auto(workload.model)]:
         obstacle = needs.obstacle(kernel, workload, device)
@@ -124,8 +124,8 @@ def announce(workload: Workload, verdicts: list[Verdict]) -> None:
 
 
 def try_kernels(workload: Workload, kernels: list[Kernel]) -> list[Verdict]:
-    """The trial's verdicts. They are kept, unless something failed, which may have been for lack of memory."""
-    with contextlib.suppress(OSError, RuntimeError, TypeError, ValueError):  # no kept verdicts, or damaged ones
+    """The trial's verdicts. They are cached unless a kernel failed, since memory may only have been short."""
+    with contextlib.suppress(OSError, RuntimeError, TypeError, ValueError):  # no cached verdicts, or damaged ones
         return [Verdict(*fields) for fields in json.loads(_kept_file(workload, kernels).read_text())]
     log.info("trying the kernels on this card, which is done once for a model of this shape")
     verdicts: list[Verdict] = []

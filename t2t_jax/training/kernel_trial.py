@@ -92,7 +92,7 @@ class Trial:
 
 
 def worst_relative_distance(actual: Params, expected: Params) -> float:
-    """The largest error of one array, relative to its norm. A floor spares arrays whose gradient is about zero."""
+    """The largest error of one array, relative to its norm. The norm has a floor, for gradients near zero."""
     pairs = list(zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True))
     floor = 1e-3 * max(np.linalg.norm(wanted) for _, wanted in pairs)
     return float(
@@ -101,7 +101,7 @@ def worst_relative_distance(actual: Params, expected: Params) -> float:
 
 
 def _with_hard_rows(batch: Batch) -> Batch:
-    """Its first rows are one sentence: on neither side, filling both, and filling one beside a single token."""
+    """Its first rows are edge cases: all padding, one full-length pair, and a full side beside a single token."""
     batch = jax.tree.map(np.copy, batch)
     for tokens, lengths in zip(batch, [(0, None, None, 1), (0, None, 1, None)], strict=True):
         for row, length in enumerate(lengths):
@@ -112,7 +112,7 @@ def _with_hard_rows(batch: Batch) -> Batch:
 
 
 def _random_weights(model: Transformer) -> Params:
-    """None is 0 or 1, as biases and gains are at first, which would hide a kernel that forgets them."""
+    """No weight is 0 or 1, as initial biases and gains are, since that would hide a kernel that ignores them."""
     rng = np.random.default_rng(0)
 
     def draw(path: Any, shape: jax.ShapeDtypeStruct) -> np.ndarray:

@@ -85,7 +85,7 @@ def updates_a_launch(config: Config, vocab_size: int, devices: int, platform: st
 
 
 def choose_layout(config: Config, vocab_size: int, devices: int, memory: int | None, platform: str = "gpu") -> Layout:
-    """The fewest micro-batches that `train.micro_batch_tokens`, or else `memory` bytes a device, allows."""
+    """The fewest micro-batches that `train.micro_batch_tokens`, or else `memory` bytes per device, allows."""
     if config.train.micro_batch_tokens:
         most_rows = config.train.micro_batch_tokens // max(config.data.row_lengths)
     else:
@@ -98,7 +98,7 @@ def choose_layout(config: Config, vocab_size: int, devices: int, memory: int | N
 
 
 def parameter_bytes(config: Config, vocab_size: int, devices: int) -> int:
-    """What a device holds whatever the size of a micro-batch."""
+    """The bytes of weights, gradients and optimizer state on one device, which no micro-batch size changes."""
     train, shapes = config.train, param_shapes(Transformer(config.model, vocab_size))
     with_lora = jax.eval_shape(lambda params: with_adapters(params, train), shapes)
     # A user's own parts may have weights that `train.freeze` names and the stock model lacks.
@@ -119,7 +119,7 @@ def parameter_bytes(config: Config, vocab_size: int, devices: int) -> int:
 
 @functools.cache
 def peak_flops(dtype: str) -> float | None:
-    """What MFU is a share of, for all devices together. None if any is of an unknown kind. All hosts must call it."""
+    """The peak FLOP/s of all devices together, for the MFU. None if any is of an unknown kind. All hosts must call it."""
     peaks = parallel.gather(host_peak_flops(dtype))
     return sum(filter(None, peaks)) if all(peaks) else None
 
@@ -133,6 +133,6 @@ def memory_advice() -> Iterator[None]:
         if isinstance(error, InputError) or "RESOURCE_EXHAUSTED" not in str(error):  # storage has that code too
             raise
         raise InputError(
-            "the device ran out of memory; set or lower train.micro_batch_tokens, the tokens that a device "
-            "takes at once, or set model.remat (the update stays the same)"
+            "the device ran out of memory; set or lower train.micro_batch_tokens, the number of tokens that a "
+            "device processes at once, or set model.remat. Neither changes the batch size"
         ) from error

@@ -16,7 +16,7 @@ from t2t_jax.training.signals import Signals
 
 log = logging.getLogger(__name__)
 ALPHAS = (0.6, 1.0, 1.4, 1.8, 2.2)  # under larger ones, some sentences repeat words up to their limit
-LEAST_GAIN = 0.1  # for which the next of them is taken
+LEAST_GAIN = 0.1  # in the validation score, for the next alpha to be preferred
 MOST_LINES = 500  # of the validation set, in each search
 
 
@@ -48,7 +48,7 @@ def describe_choice(chosen: dict[str, float]) -> str:
 
 
 def best_alpha(score: Callable[[float], float], start: float) -> float:
-    """Steps up from `start` for as long as that gains, or else down."""
+    """Tries larger values from `start` for as long as the score improves, or else smaller ones."""
     best, best_score = start, score(start)
     for steps in ([each for each in ALPHAS if each > start], [each for each in reversed(ALPHAS) if each < start]):
         for alpha in steps:

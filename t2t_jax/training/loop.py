@@ -40,7 +40,7 @@ def fit(run: Run, monitor: Monitor, store: TokenStore, checkpoint: Checkpoint | 
     step, update, in_flight = monitor.progress.step, None, collections.deque[Launched]()
 
     def save() -> None:
-        if step == checkpoints.latest or divergence.is_suspected:  # it must not push out a checkpoint from before
+        if step == checkpoints.latest or divergence.is_suspected:  # bad weights must not replace a good checkpoint
             return
         with monitor.stopwatch.measure("save"):
             run.work.check_lock()
@@ -93,7 +93,7 @@ def fit(run: Run, monitor: Monitor, store: TokenStore, checkpoint: Checkpoint | 
                     state, sums, scale = update(state, batches, scale)
                 in_flight.append(Launched(sums, scale, cursors))
 
-                # Outcomes are read a launch late, so that the devices never wait, unless this very step is needed.
+                # Losses are read one launch late, so that the devices never wait, unless they are needed right now.
                 validates = run.is_due(train.eval_every, step)
                 saves = run.is_due(train.checkpoint_every, step) or (validates and selection.is_on)
                 checks_signals = monitor.signals.are_due(step)

@@ -46,7 +46,7 @@ class Launched(NamedTuple):
 
 
 class UpdateOutcome(NamedTuple):
-    """Of one update, on the host."""
+    """The result of one update, copied to the host."""
 
     sums: Sums
     scale: LossScale | None  # after its launch
@@ -86,7 +86,7 @@ class Progress:
     cursor: Cursor = dataclasses.field(default_factory=Cursor)
     target_tokens: int = 0
     seconds: float = 0.0  # spent on updates, so without compiling, validating and saving
-    wall_seconds: float = 0.0  # with those, over all starts
+    wall_seconds: float = 0.0  # with those, summed over every time the run was started or resumed
     skipped: int = 0
     skipped_in_a_row: int = 0  # an overflow of the loss scale is routine, and is not one of these
     unlogged: Totals = dataclasses.field(default_factory=Totals)  # since the last line of the log
@@ -183,7 +183,7 @@ class Monitor:
             with self.stopwatch.measure("compile"):
                 self._peak_flops = peak_flops(self._run.device_config.model.dtype)
         self._profiler.before(step)
-        if devices_are_idle:  # what came between two updates is no part of either
+        if devices_are_idle:  # time spent validating or saving does not count as time spent on an update
             self._clock = time.monotonic()
 
     def needs_state_after(self, step: int) -> bool:
@@ -248,7 +248,7 @@ class Monitor:
                 "step %d/%d: %s, %s left", self.progress.step, self._train.steps, self._status(), self._time_left()
             )
         if self._peak_flops and jax.default_backend() == "cpu":  # it was measured, perhaps on a busy machine
-            self._peak_flops = max(self._peak_flops, self._update_flops / self._seconds_an_update())
+            self._peak_flops = max(self._peak_flops, self._update_flops / self._seconds_per_update())
         self.progress.unlogged, self.progress.unlogged_terms, self._recent_seconds = Totals(), {}, []
 
     def _figures(self, scale: LossScale | None) -> dict[str, float]:
@@ -284,13 +284,15 @@ class Monitor:
         return status if (mfu := self._mfu()) is None else f"{status}, MFU {mfu:.0%}"
 
     def _mfu(self) -> float | None:
-        return min(1.0, self._update_flops / self._seconds_an_update() / self._peak_flops) if self._peak_flops else None
+        return (
+            min(1.0, self._update_flops / self._seconds_per_update() / self._peak_flops) if self._peak_flops else None
+        )
 
-    def _seconds_an_update(self) -> float:
+    def _seconds_per_update(self) -> float:
         return sum(self._recent_seconds) / len(self._recent_seconds)
 
     def _time_left(self) -> datetime.timedelta:
-        return datetime.timedelta(seconds=round(self._seconds_an_update() * (self._train.steps - self.progress.step)))
+        return datetime.timedelta(seconds=round(self._seconds_per_update() * (self._train.steps - self.progress.step)))
 
 
 class Profiler:

@@ -1,4 +1,4 @@
-"""`resumed_run`: from a stored run and a command to the run that goes on from its latest checkpoint."""
+"""`resumed_run`: from a stored run and a command to the run that resumes from its latest checkpoint."""
 
 import contextlib
 import logging
@@ -68,7 +68,7 @@ def resumed_run(record: RunRecord, command: Command) -> Iterator[Run]:
 
 
 def _resumed_settings(record: RunRecord, command: Command, data: Prepared) -> tuple[Config, Start | None]:
-    """What the command would give in an empty folder, but for the `kept_values`; and the run's initial model."""
+    """The settings that a new run would get, except for the `kept_values`, and the run's initial model."""
     initial, start = _same_initial_model(record, command)
     # Only a default, for a command that sets no rate. It is the stored rate, unless that was the user's own.
     had_own_rate = record.command.train.learning_rate is not None
@@ -88,7 +88,7 @@ def _resumed_settings(record: RunRecord, command: Command, data: Prepared) -> tu
 
 
 def kept_values(record: RunRecord, given: Config) -> dict[str, Any]:
-    """What the user has left to a preset or to `train.auto`, then and now, keeps the value that the run began with."""
+    """The stored values of the settings that the user has never set. A later change of a preset does not reach them."""
     before = record.command
     if record.knows_command and (preset_of(given), given.train.auto) != (preset_of(before), before.train.auto):
         return {}  # Another preset asks for its own values, which `check_changes` then judges.
@@ -98,7 +98,7 @@ def kept_values(record: RunRecord, given: Config) -> dict[str, Any]:
 
 
 def _same_initial_model(record: RunRecord, command: Command) -> tuple[Trained | None, Start | None]:
-    """The initial model is part of a run, so another is refused. The run goes on although it has been removed."""
+    """Refuses another initial model than the run's own. The run can still resume if that model was deleted."""
     path = command.init_from
     is_gone = path and record.start and record.start.path == path and not files.path(path).exists()
     if is_gone or (path is None and command.is_stored):

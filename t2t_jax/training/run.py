@@ -20,18 +20,18 @@ class Run:
     data: Prepared
     custom: Custom
     profile: tuple[int, int] | None  # the first and last step to trace
-    initial: Trained | None = None  # the model that a new run starts from. `record.start` says where it came from
+    initial: Trained | None = None  # the model that a new run is initialised from; `record.start` has its path
     new_weights: frozenset[str] = frozenset()  # those that the initial model lacks, in whole or in part
-    first_step: int = 0  # that of the checkpoint that it goes on from
+    first_step: int = 0  # the step of the checkpoint that it resumes from
     has_finished: bool = False  # whether it has ended before, early or not, and the command does not extend it
 
     @property
     def config(self) -> Config:
-        """As it is stored, so that the run can go on with other devices."""
+        """As it is stored, so that the run can resume on other devices."""
         return self.record.config
 
     def is_due(self, every: int, step: int) -> bool:
-        """Whether what happens every so many steps, and at the end, happens after this one."""
+        """Whether a task that runs `every` so many steps, and after the last step, is due after this one."""
         return step > 0 and (step % every == 0 or step == self.config.train.steps)
 
     def has_changed(self, figure: str) -> bool:

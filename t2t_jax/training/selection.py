@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 class Selection:
-    """The figures of the first validation set so far. A checkpoint stores those from before its own step."""
+    """The scores on the first validation set, by step. A checkpoint stores those of the steps before its own."""
 
     def __init__(self, config: TrainConfig, validation_set: str, stored: dict[str, Any] | None = None) -> None:
         """`validation_set` is a fingerprint: figures that were stored for another set cannot be compared."""
@@ -61,7 +61,7 @@ class Selection:
         config = self._config
         newest_is_extra = steps[-1] % config.checkpoint_every != 0 and steps[-1] != config.steps
         kept = set(last_regular(steps, config, config.keep_checkpoints + newest_is_extra))
-        # After `checkpoint_every` has changed, the earlier ones are no longer regular, but still fill the number.
+        # If `checkpoint_every` has changed, earlier checkpoints are off the new interval, but still count as kept.
         others = [step for step in reversed(steps) if step not in kept]
         return {*kept, *others[: max(0, config.keep_checkpoints - len(kept))], *self.best_steps(steps)}
 
@@ -159,6 +159,6 @@ def validate_weights(
     changes: Mapping[str, float] | None = None,
     most_lines: int | None = None,
 ) -> dict[str, float]:
-    """`validate_set` for the set that selects."""
+    """The scores of these weights on the first validation set, by which checkpoints are selected."""
     translator = Translator(run.device_config.replace(changes or {}), run.data.vocabulary, params, run.custom.model)
     return validate_set(translator, run.data, run.data.sets("valid")[0], signals, most_lines)

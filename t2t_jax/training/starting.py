@@ -108,7 +108,7 @@ def _starting_from(run: Run, initial: Trained, added: Names) -> Run:
 
 
 def load_initial_model(command: Command) -> tuple[Trained | None, Start | None]:
-    """The model that `init_from` names, and what it is known by."""
+    """The model that `init_from` names, and its path and hash."""
     if command.init_from is None:
         return None, None
     if command.config.train.auto:
@@ -132,7 +132,7 @@ def rate_for(command: Command, initial: Trained) -> float:
 
 
 def asked_settings(command: Command, initial: Config | None, tuning_rate: float | None) -> Config:
-    """The command's, with what the initial model, the task and custom parts decide. `train.auto` is still open."""
+    """The command's settings, adapted to the initial model, the task and custom parts, but not yet by `train.auto`."""
     config = fit_limit(fit_to_task(_inherit(command.config, initial) if initial else command.config), command.config)
     if config.train.needs_init_from and config.train.learning_rate is None:
         config = config.replace({"train.learning_rate": tuning_rate})
@@ -140,7 +140,7 @@ def asked_settings(command: Command, initial: Config | None, tuning_rate: float 
 
 
 def _inherit(config: Config, initial: Config) -> Config:
-    """Takes the model's shape and vocabulary in place of a preset's, and refuses to override the user's own."""
+    """The initial model's shape and vocabulary replace a preset's. A conflict with the user's settings is an error."""
     own, already_set = own_settings(config), config.flat(only_set=True)
     required = settings_with(initial, Role.SHAPE) | {"vocab.size": initial.vocab.size, "vocab.unit": initial.vocab.unit}
     for key, value in own.items():
@@ -150,7 +150,7 @@ def _inherit(config: Config, initial: Config) -> Config:
     offered = settings_with(initial, *roles.INHERITED_UNLESS_SET) | {"train.select": "valid_loss"}
     if initial.data.task == "text" and config.data.langs and not initial.data.langs:  # BART is taught to translate
         offered["data.task"] = "translation"
-    # The tuned model takes sentences as long as the initial one did, unless the user says otherwise.
+    # The tuned model keeps the initial model's maximum length, unless the user says otherwise.
     source_length, target_length = map(max, config.data.length_limits, initial.data.length_limits)
     lengths = {"data.max_length": source_length}
     if config.data.max_target_length or initial.data.max_target_length:
@@ -161,7 +161,7 @@ def _inherit(config: Config, initial: Config) -> Config:
 
 
 def _mark_custom(config: Config, custom: Custom) -> Config:
-    """So that the run can never go on, or its model be used, with the stock parts."""
+    """Records the user's own parts, so that the run is never resumed or loaded with the built-in ones by mistake."""
     changes: dict[str, Any] = {}
     if variant := describe_variant(build_model(config.model, config.vocab.size, custom.model)):
         changes["model.custom"] = variant
@@ -174,7 +174,7 @@ def _mark_custom(config: Config, custom: Custom) -> Config:
 
 
 def check_for_training(command: Command, config: Config, manifest: dict[str, Any]) -> Config:
-    """Refuses final settings that could not train on this data, and returns them as the devices at hand take them."""
+    """Refuses final settings that could not train on this data, and returns them adapted to this host's devices."""
     if not command.trains:
         return config
     train, hosts = config.train, parallel.gather(config.flat())

@@ -298,7 +298,7 @@ def test_every_table_compiles_and_a_name_is_never_run(for_the_paper, tmp_path):
     for number in (3, 4):
         t2t_jax.report(for_the_paper / str(number), tmp_path / f"{number}.tex", table=number)
     body = "".join(rf"\input{{{name}.tex}}\par\bigskip" for name in ("all", 2, 3, 4))
-    preamble = r"\documentclass{article}\usepackage{booktabs}\usepackage[paperwidth=32cm,paperheight=32cm,margin=1cm]{geometry}"
+    preamble = r"\documentclass{article}\usepackage{booktabs}\usepackage[a3paper,landscape,margin=1cm]{geometry}"
     (tmp_path / "paper.tex").write_text(rf"{preamble}\begin{{document}}{body}\end{{document}}")
     command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "paper.tex"]
     compiled = subprocess.run(command, cwd=tmp_path, capture_output=True, errors="replace")

@@ -138,10 +138,10 @@ def describe(results: dict[str, Any]) -> str:
         run = datetime.timedelta(seconds=round(results["estimated_run_seconds"]))
         mfu = "" if results["mfu"] is None else f", MFU {results['mfu']:.0%}"
         lines += [
-            f"speed: {results['tokens_per_second']:,.0f} target tokens a second{mfu}",
-            f"an update: {results['step_seconds'] * 1e3:,.1f} ms, {results['micro_batches']} × {results['micro_rows']} "
-            f"rows a device, compiled in {results['compile_seconds']:.0f} s",
-            f"peak memory: {results['peak_memory_bytes'] / 1e9:.2f} GB a device",
+            f"speed: {results['tokens_per_second']:,.0f} target tokens per second{mfu}",
+            f"an update: {results['step_seconds'] * 1e3:,.1f} ms, in {results['micro_batches']} micro-batch(es) of "
+            f"{results['micro_rows']} rows per device, compiled in {results['compile_seconds']:.0f} s",
+            f"peak memory: {results['peak_memory_bytes'] / 1e9:.2f} GB per device",
             f"the full run: about {run} for {results['steps']:,} updates, without validating and saving",
         ]
     return "\n".join([*lines, "all checks passed" if results["ok"] else "SOME CHECKS FAILED"])

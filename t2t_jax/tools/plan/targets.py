@@ -15,7 +15,7 @@ from t2t_jax.devices.hardware import CARDS, Card
 class Chip(NamedTuple):
     """A generation of TPU."""
 
-    clock: float  # in Hz: the published peak over the matrix units' FLOPs a cycle
+    clock: float  # in Hz: the published peak over the matrix units' FLOPs per cycle
     cores: int  # a slice's name counts these
     axes: int  # of the network between chips
 
@@ -68,7 +68,7 @@ class TpuSlice(NamedTuple):
     def mesh(self) -> Mesh:
         from jax.experimental import topologies
 
-        options = {"chip_config_name": "megacore"} if self.generation == "v4" else {}  # one device a chip
+        options = {"chip_config_name": "megacore"} if self.generation == "v4" else {}  # one device per chip
         topology = f"{self.generation}:{'x'.join(map(str, self.shape))}"
         return parallel.make_mesh(topologies.get_topology_desc(topology, "tpu", **options).devices)
 

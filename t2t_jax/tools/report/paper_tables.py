@@ -42,10 +42,11 @@ class PaperTable(NamedTuple):
         return csv_text([self.titles, *([x.text if x.value is None else x.value for x in row] for row in rows)])
 
     def latex(self) -> str:
-        lines = [rf"\begin{{tabular}}{{{self.tex_columns}}}", r"\toprule", self.tex_header]
+        narrow = r"{\setlength{\tabcolsep}{3pt}%"  # so that Table 3 fits a page's width
+        lines = [narrow, rf"\begin{{tabular}}{{{self.tex_columns}}}", r"\toprule", self.tex_header]
         for group in filter(None, self.groups):
             lines += [r"\midrule", *map(_latex_row, group)]
-        return "\n".join([*lines, r"\bottomrule", r"\end{tabular}%", f"% {self.note}", ""])
+        return "\n".join([*lines, r"\bottomrule", r"\end{tabular}}%", f"% {self.note}", ""])
 
 
 def _latex_row(row: TableRow) -> str:
