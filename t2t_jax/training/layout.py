@@ -119,7 +119,7 @@ def parameter_bytes(config: Config, vocab_size: int, devices: int) -> int:
 
 @functools.cache
 def peak_flops(dtype: str) -> float | None:
-    """The peak FLOP/s of all devices together, for the MFU. None if any is of an unknown kind. All hosts must call it."""
+    """The peak FLOP/s of all devices, for the MFU. None if any is of an unknown kind. All hosts must call it."""
     peaks = parallel.gather(host_peak_flops(dtype))
     return sum(filter(None, peaks)) if all(peaks) else None
 
