@@ -114,6 +114,19 @@ class Draft:
         """The places of the source word that ends here."""
         return place - int(self._word_lengths[:place][-1:].sum()), place
 
+    def is_content_word(self, start: int, end: int) -> bool:
+        """Whether the source word at these places is long or an acronym, unlike most function words."""
+        return end - start > MIN_PART or (end - start > 1 and self._source[start:end].isupper())
+
+    def hyphenated_parts(self, word: Word) -> list[Word]:
+        """The parts of a word between its hyphens, each with its own attention."""
+        ranges = np.array([part.span() for part in re.finditer("[^-]+|^-", word.text)])
+        rows = self._attention.before(word.place + ranges, len(self._source))
+        return [
+            Word(word.text[start:end], word.origin, "", row, word.place + start, word.offset + start)
+            for (start, end), row in zip(ranges.tolist(), rows, strict=True)
+        ]
+
     def replaceable(self, start: int, end: int, is_free: np.ndarray) -> tuple[int, int]:
         """The run of free words that the model wrote for these places. It is empty if the model left them out."""
         is_free = is_free & ~np.array([word.is_stand_in or word.is_mark for word in self.words], bool)
@@ -236,9 +249,9 @@ class Draft:
                 left, right = (self.masked.places(tags[i].end, tags[i + 1].start) for i in (at, at + 2))
                 index = int(np.argmax(self.likenesses(*left)))
                 if index == np.argmax(self.likenesses(*right)) and self.words[index].text.isalpha():
-                    self.words[index : index + 1] = self.halves(self.words[index], left, right)
+                    self.words[index : index + 1] = self._halves(self.words[index], left, right)
 
-    def halves(self, word: Word, left: tuple[int, int], right: tuple[int, int]) -> list[Word]:
+    def _halves(self, word: Word, left: tuple[int, int], right: tuple[int, int]) -> list[Word]:
         """The word, cut between the two tokens that best part what attends to `left` from what attends to `right`."""
         best, halves = UNRELATED, [word]
         for cut in np.round(self._attention.target_tokens[:, 0]).astype(int) - word.place:

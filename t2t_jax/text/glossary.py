@@ -12,7 +12,8 @@ from t2t_jax.text.sentences import WORD
 from t2t_jax.text.spelling import INVISIBLE, lower
 
 MAX_TERM_LENGTH = 200  # characters. It bounds the work at each word of a text.
-MIN_STEM = 4  # letters. A shorter term could be a part of any word.
+MIN_STEM = 4  # letters. A shorter term counts only at the start of a word, or after three other letters.
+_PLURAL_ENDINGS = ("e", "n", "en", "s")
 _INFINITIVE = re.compile("(?:e?n|[aei]r|[aei]?re|ть|ти)$")
 
 
@@ -90,7 +91,9 @@ def is_form_of(term: str, word: str) -> bool:
     may_be_verb = term.islower() and _INFINITIVE.search(term)
     term, word = (regex.sub(r"\p{M}", "", unicodedata.normalize("NFKD", each.casefold())) for each in (term, word))
     if len(term) < MIN_STEM:
-        return word == term
+        return word == term or (len(term) == MIN_STEM - 1 and bool(re.search(rf"(?:^|...){re.escape(term)}", word)))
+    if len(word) > MIN_STEM and term.startswith(word) and term.removeprefix(word) in _PLURAL_ENDINGS:
+        return True
     stem = _INFINITIVE.sub("", term)  # öffnen gives geöffnet, and with an e that comes and goes, offen.
     has_stem = may_be_verb and len(stem) >= MIN_STEM and stem.replace("e", "") in word.replace("e", "")
     return term in word or bool(has_stem)

@@ -3,10 +3,11 @@
 1. Repair it: fill a word's hole, correct a digit, and put each span where it belongs.
 2. Translate it again more plainly: clause by clause, with stand-ins for what was lost, without the unknown token, or
    with a term forced.
-3. Keep the source, and say so.
+3. Keep the source, and say so. A term that cannot be forced without losing other words is left out, with a warning.
 """
 
 import collections
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from t2t_jax.text.alignment import Attention, Stretch
 from t2t_jax.text.checking import Faults, check, repaired
 from t2t_jax.text.draft import Draft
 from t2t_jax.text.forcing import Forcing, plan_forcing
+from t2t_jax.text.glossary import Term
 from t2t_jax.text.holes import without_holes
 from t2t_jax.text.layout import Part
 from t2t_jax.text.masking import Masked
@@ -26,6 +28,7 @@ from t2t_jax.text.spans import OBJECT
 from t2t_jax.translate.chunks import Model, attend, translate_segments
 from t2t_jax.translate.segments import DetailedTranslation, Segment, Shortfall, all_shortfalls, join_hypotheses
 
+log = logging.getLogger(__name__)
 MAX_SEARCHES = 64  # for one sentence. Each mends a fault for good, so only a flood of terms needs many.
 _Contents = Mapping[tuple[int, int], Sequence[Snippet]]  # as `place_spans` takes them
 _TAG_START = re.compile(r"<(?=([^\s\d]\w*))")
@@ -45,7 +48,9 @@ class _Request(NamedTuple):
     segment: Segment  # with the text that the model is shown
     masked: Masked
     rank: int = 0  # of the hypothesis that is wanted
-    forcings: tuple[Forcing, ...] = ()  # one for each term that has been forced so far
+    forcing: Forcing | None = None  # that of the latest term
+    tried_terms: tuple[Term, ...] = ()  # No term is forced twice.
+    settled: int = 0  # the number of characters of the translation up to the end of the latest forced term
     bans_unknown: bool = False
     searches: int = 1
 
@@ -92,7 +97,7 @@ def _search(model: Model, requests: Sequence[_Request]) -> list[list[_Attempt]]:
     """An attempt for each hypothesis of each request."""
     groups = collections.defaultdict(list)  # of the indices of the requests that take the same search
     for at, request in enumerate(requests):
-        groups[request.bans_unknown, bool(request.forcings)].append(at)
+        groups[request.bans_unknown, bool(request.forcing)].append(at)
     attempts = {}
     for (bans_unknown, forces_terms), own in groups.items():
         plan = model.plan.steered(
@@ -114,10 +119,8 @@ def _as_attempt(model: Model, request: _Request, hypothesis: DetailedTranslation
     filled: str | None = text
     if model.vocabulary.unk_id in hypothesis.ids:
         filled = without_holes(hypothesis.ids, given, model.vocabulary, _language(model, request.segment))
-    if filled is not None and (model.plan.split == "sentences" or request.forcings):
+    if filled is not None and (model.plan.split == "sentences" or request.forcing):
         text, shortfalls = filled, shortfalls & ~Shortfall.LOST_CHARACTER
-    if request.forcings:
-        text = request.forcings[-1].mended(text)
     if model.plan.split == "sentences":
         text = repaired(masked.shown, text)
         text = _TAG_START.sub(lambda start: "<" if f"<{start[1]}" in given else "‹", text.replace(OBJECT, "\ufffd"))
@@ -139,17 +142,19 @@ def _finish(model: Model, attempts: Sequence[_Attempt]) -> list[Output]:
     for at, (attempt, (draft, output)) in enumerate(zip(attempts, _write(model, attempts), strict=True)):
         request, masked = attempt.request, attempt.request.masked
         part, faults = Part(masked.sentence, is_copied=False, spans=masked.spans), _check(model, attempt, output)
-        forcing = _next_forcing(model, attempt, draft)
+        forcing = _next_forcing(request, draft)
         if not (any(faults) or attempt.has_hole or forcing):
             pass  # It has passed the check.
         elif request.searches >= MAX_SEARCHES or (attempt.has_hole and request.bans_unknown):
             output = _kept(attempt)
-        elif faults.cuts and not request.forcings:
+        elif faults.cuts and not request.forcing:
             in_clauses[at] = layout.cut(part, faults.cuts)
         elif faults.literals:
             spans = sorted([*masked.spans, *faults.literals], key=lambda span: span.start)
             plainer = _request(model, request.segment, part._replace(spans=spans))
-            again[at] = request._replace(segment=plainer.segment, masked=plainer.masked, forcings=())
+            again[at] = plainer._replace(
+                rank=request.rank, bans_unknown=request.bans_unknown, searches=request.searches
+            )
         elif attempt.has_hole:
             again[at] = request._replace(bans_unknown=True)
         elif forcing:
@@ -158,8 +163,7 @@ def _finish(model: Model, attempts: Sequence[_Attempt]) -> list[Output]:
             output = _kept(attempt)
         outputs.append(output)
 
-    found = _search(model, [request._replace(searches=request.searches + 1) for request in again.values()])
-    chosen = [_of_rank(own, request.rank) for own, request in zip(found, again.values(), strict=True)]
+    chosen = _search_again(model, [attempts[at] for at in again], list(again.values()))
     for at, output in zip(again, _finish(model, chosen), strict=True):
         outputs[at] = output
     segments = [attempts[at].request.segment for at in in_clauses]
@@ -168,8 +172,31 @@ def _finish(model: Model, attempts: Sequence[_Attempt]) -> list[Output]:
     return outputs
 
 
-def _of_rank(attempts: Sequence[_Attempt], rank: int) -> _Attempt:
-    return attempts[min(rank, len(attempts) - 1)]
+def _search_again(model: Model, earlier: Sequence[_Attempt], requests: Sequence[_Request]) -> list[_Attempt]:
+    """The attempt for each request. If its term cannot be forced without harm, that is the earlier attempt."""
+    if not requests:
+        return []
+    requests = [request._replace(searches=request.searches + 1) for request in requests]
+    attempts, again = list(earlier), {}
+    for at, (request, found) in enumerate(zip(requests, _search(model, requests), strict=True)):
+        found, forcing = found[min(request.rank, len(found) - 1) :], request.forcing
+        if not forcing:
+            attempts[at] = found[0]._replace(request=request)
+        elif forced := forcing.choose([attempt.hypothesis.text for attempt in found]):
+            best = found[forced.rank]
+            attempts[at] = best._replace(
+                request=request._replace(settled=forced.term_end), hypothesis=best.hypothesis._replace(text=forced.text)
+            )
+        elif forcing.is_word_for_word:
+            again[at] = _with_term(model, request, forcing._replace(forces_next_word=True))
+        else:
+            line, term = request.segment.line_number, forcing.term.wanted
+            log.warning(f"line {line}: the term {term!r} is not used, since the model finds no good place for it")
+            as_before = request._replace(segment=earlier[at].request.segment, forcing=earlier[at].request.forcing)
+            attempts[at] = earlier[at]._replace(request=as_before)
+    for at, attempt in zip(again, _search_again(model, [earlier[at] for at in again], [*again.values()]), strict=True):
+        attempts[at] = attempt
+    return attempts
 
 
 def _check(model: Model, attempt: _Attempt, output: Output) -> Faults:
@@ -184,24 +211,24 @@ def _kept(attempt: _Attempt) -> Output:
     return Output(attempt.hypothesis, [source], Shortfall.KEPT_SOURCE)
 
 
-def _next_forcing(model: Model, attempt: _Attempt, draft: Draft | None) -> Forcing | None:
+def _next_forcing(request: _Request, draft: Draft | None) -> Forcing | None:
     """That of the first term that the translation lacks."""
-    if not (draft and draft.missing_terms):
+    if not draft:
         return None
-    forced = [forcing.term for forcing in attempt.request.forcings]
-    settled = len(model.vocabulary.decode(attempt.hypothesis.ids[: len(attempt.request.segment.forced)]))
-    forcings = (plan_forcing(draft, term, settled) for term in draft.missing_terms if term not in forced)
+    terms = [term for term in draft.missing_terms if term not in request.tried_terms]
+    forcings = (plan_forcing(draft, term, request.settled) for term in terms)
     return min(filter(None, forcings), key=lambda forcing: len(forcing.before), default=None)
 
 
 def _with_term(model: Model, request: _Request, forcing: Forcing) -> _Request:
     """Forces the translation up to a term, and the term. The model writes the rest anew."""
-    text, article = forcing.before + forcing.wanted, forcing.article
+    text, article = forcing.prefix, forcing.article
     ends = [article.start, article.stop] if article else []
     *heads, (*forced, _) = model.vocabulary.encode([text[:end] for end in [*ends, len(text)]], "target")
     if heads and len(heads[1]) == len(heads[0]) + 1:  # The article is one token.
         forced[len(heads[0]) - 1] = WILDCARD
-    return request._replace(segment=request.segment._replace(forced=forced), forcings=(*request.forcings, forcing))
+    segment = request.segment._replace(forced=forced)
+    return request._replace(segment=segment, forcing=forcing, tried_terms=(*request.tried_terms, forcing.term))
 
 
 def _write(model: Model, attempts: Sequence[_Attempt]) -> list[tuple[Draft | None, Output]]:

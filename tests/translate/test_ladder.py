@@ -12,7 +12,12 @@ import sentencepiece
 
 import t2t_jax
 from t2t_jax.data.datasets.demo import demo_pairs
-from t2t_jax.text.glossary import is_form_of
+from t2t_jax.search.search import WILDCARD
+from t2t_jax.text.alignment import Attention, Stretch
+from t2t_jax.text.draft import Draft
+from t2t_jax.text.forcing import plan_forcing
+from t2t_jax.text.glossary import Glossary, is_form_of
+from t2t_jax.text.masking import Masker
 from t2t_jax.text.spelling import Speller
 from tests.support import SMALL, small_model
 
@@ -203,21 +208,74 @@ def test_a_term_stands_for_its_own_word_in_any_of_its_forms(make, line, terms, e
     assert model.translate([line], glossary=terms) == [expected]
 
 
-def test_letters_that_the_model_hangs_on_a_forced_term_are_taken_off(make):
-    answers = iter(["Das rot Haus ist falsch.", "Das rot Heimbrrr ist falsch."])
-    model, _ = make()
+def answering(model, *searches):
+    """Makes each search give the next list of hypotheses. Returns the patch, and the prefixes that were forced."""
+    answers, prefixes = iter(searches), []
 
     def search_ids(network, search, requests):
-        ids = np.array(model.vocabulary.encode([next(answers)]))
-        return [t2t_jax.Hypotheses(ids, np.array([ids.size]), np.array([-1.0]), np.array([-1.0]))]
+        prefixes.append(requests[0].prefix)
+        rows = model.vocabulary.encode(next(answers))
+        ids = np.array([row + [0] * (100 - len(row)) for row in rows])
+        scores = -1.0 - np.arange(len(rows))
+        return [t2t_jax.Hypotheses(ids, np.array(list(map(len, rows))), scores, scores)]
 
-    with mock.patch("t2t_jax.decode.batching.search_ids", search_ids):
-        assert model.translate(["The red house is wrong."], glossary={"house": "Heim"}) == ["Das rot Heim ist falsch."]
+    return mock.patch("t2t_jax.decode.batching.search_ids", search_ids), prefixes
+
+
+@pytest.mark.parametrize(
+    ("hypotheses", "expected"),
+    [
+        (["Ein rot Heim sind falsch."], "Ein rot Heim sind falsch."),  # The words around it may agree with it.
+        (["Ein rot Heim ist."], "Ein rot Heim ist falsch."),
+        (["Ein rot Heim ist falsch und richtig."], "Ein rot Heim ist falsch."),
+        (["Ein rot Heimbrrr ist falsch.", "Das rot Heim ist falsch."], "Das rot Heim ist falsch."),
+    ],
+)
+def test_a_forced_term_costs_no_other_word(make, hypotheses, expected):
+    model, _ = make()
+    patch, _ = answering(model, ["Das rot Haus ist falsch."], hypotheses)
+    with patch:
+        assert model.translate(["The red house is wrong."], glossary={"house": "Heim"}) == [expected]
+
+
+def test_the_article_is_chosen_again_if_it_agreed_with_a_compound_that_the_model_made_up(make):
+    model, _ = make(dictionary=WORDS | {"job": "Arbeit"})
+    patch, prefixes = answering(model, ["Das Arbeit ist rot."], ["Das Auftragswerk ist rot."], ["Der Auftrag ist rot."])
+    with patch:
+        assert model.translate(["The job is red."], glossary={"job": "Auftrag"}) == ["Der Auftrag ist rot."]
+    assert prefixes[2][0] == WILDCARD and model.vocabulary.decode(prefixes[2][1:]) == "Auftrag ist"
+
+
+@pytest.mark.parametrize(
+    ("hypothesis", "expected"),
+    [
+        ("Das Mappenhaus ist falsch.", "Das Mappenhaus ist falsch."),
+        ("Das Mappe im Haus ist richtig.", "Das Mappe im Haus ist falsch."),
+        ("Das Mappe ist falsch.", "Das Ordnerhaus ist falsch."),
+    ],
+)
+def test_the_other_half_of_a_compound_is_kept_or_the_term_is_left_out_with_a_warning(
+    make, caplog, hypothesis, expected
+):
+    model, _ = make(dictionary=WORDS | {"folder": "Ordnerhaus", "house": "Ordnerhaus"})
+    patch, _ = answering(model, ["Das Ordnerhaus ist falsch."], [hypothesis])
+    with patch:
+        assert model.translate(["The folder house is wrong."], glossary={"folder": "Mappe"}) == [expected]
+    assert ("line 1: the term 'Mappe' is not used" in caplog.text) == ("Mappe" not in expected)
+
+
+def test_a_term_replaces_only_its_own_part_of_a_word_with_hyphens():
+    masked = Masker(None, Glossary([("citizenship", "Pass")], "en"), False, bool).mask("US citizenship", (), "")
+    attention = Attention(np.eye(2), np.array([[0, 2], [2, 13]]), np.array([[0, 3], [3, 15]]))
+    draft = Draft(masked, Stretch(masked.shown, "US-Bürgerschaft", []), "de", attention)
+    assert plan_forcing(draft, *draft.missing_terms, settled=0).prefix == "US-Pass"
 
 
 def test_forms_of_a_term_are_told_from_other_spellings():
     assert all(is_form_of(*pair) for pair in [("öffnen", "offen"), ("Haus", "Häusern"), ("ouvrir", "ouvert")])
+    assert all(is_form_of(*pair) for pair in [("Tag", "Tages"), ("Tag", "Wahltag"), ("Visionen", "Vision")])
     assert not any(is_form_of(*pair) for pair in [("colour", "color"), ("Rad", "Grad"), ("Ordner", "Ordnung")])
+    assert not is_form_of("Richterin", "Richter")
 
 
 KEPT = [
