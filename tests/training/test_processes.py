@@ -226,7 +226,7 @@ def test_joining_other_hosts_leaves_sigterm_to_the_command(tmp_path):
 
 def test_a_run_in_a_bucket_resumes_on_a_fresh_machine(command, undisturbed, tmp_path):
     pytest.importorskip("tensorflow", reason="the test is of the bucket beside the wmt extra")
-    args = command("gs://bucket/my run")
+    args = command("gs://bucket/my run", "train.keep_checkpoints=3")
     with serve_bucket() as bucket:
         machines = [bucket | {"XDG_CACHE_HOME": str(tmp_path / name)} for name in "abc"]
         wait_for_line(process := spawn_alike(*args, env=machines[0]), "step 45: validating")
@@ -239,6 +239,7 @@ def test_a_run_in_a_bucket_resumes_on_a_fresh_machine(command, undisturbed, tmp_
         fetch = (
             "import sys, t2t_jax; from t2t_jax.base import files; source, target = map(files.path, sys.argv[1:]);"
             "t2t_jax.load(source).save(target / 'model');"
+            "assert [(source / f'checkpoints/{n}/optimizer').exists() for n in (30, 60, 90)] == [False, True, True];"
             "files.copy(source / 'metrics.jsonl', target / 'metrics.jsonl')"
         )
         finish(spawn("gs://bucket/my run", tmp_path / "fetched", program=("-c", fetch), env=bucket))
