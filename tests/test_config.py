@@ -87,6 +87,7 @@ def test_a_bad_file_is_named(tmp_path, text, message):
         load_config(tmp_path / "a.toml")
 
 
+@pytest.mark.slow
 def test_fuzzed_overrides_give_a_config_or_a_message():
     rng, keys, accepted = random.Random(0), [*Config().flat(), "", "a.b.c", "model"], 0
     parts = [*"[]{}\"'=,.-\n\\#\0é ", "1", "0.5", "1e999", "9" * 5000, "true", "none", "nan", "[" * 2000, "2024-01-01"]

@@ -90,6 +90,7 @@ print(heavy(), settings() == before)
     assert finish(spawn(*arguments, program=("-c", script)))[0] == "['orbax'] True\n"
 
 
+@pytest.mark.slow
 def test_translating_loads_no_scorer_no_reader_of_corpora_and_no_table_of_languages(trained):
     script = """
 import sys, t2t_jax
@@ -114,6 +115,7 @@ def expected():
     return jax.device_get(jax.jit(everything)(PARAMS, *BATCH))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_model_and_searches_run_on_a_users_mesh(kind):
     plain = expected()

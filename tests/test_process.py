@@ -37,6 +37,7 @@ def test_a_command_without_a_data_step_keeps_the_heap_from_the_start_and_an_aren
     assert heap_options == KEPT_HEAP - {process.M_ARENA_MAX}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["train", "sweep"])
 def test_freed_memory_is_kept_only_after_the_data_step(cli, tmp_path, monkeypatch, heap_options, command):
     seen = []

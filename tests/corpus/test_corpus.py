@@ -340,6 +340,7 @@ def test_written_pairs_are_read_back_from_every_format(read, pairs):
     assert read(jsonl({"en": a, "de": b} for a, b in pairs)) == read(tmx(pairs)) == pairs
 
 
+@pytest.mark.slow
 def test_damaged_files_raise_nothing_but_one_line_input_errors(read):
     rng = random.Random(0)
     seeds = [form.encode() if isinstance(form, str) else form for form in ONE_FILE.values()]

@@ -31,6 +31,7 @@ def test_a_shuffle_is_a_permutation_that_can_start_anywhere(size, seed, start):
     assert shuffled(size, seed, start=start, stop=start + 7).tolist() == order[start : start + 7]
 
 
+@pytest.mark.slow
 def test_a_shuffle_puts_each_item_anywhere_equally_often():
     counts = np.zeros((20, 20))
     for seed in range(2000):

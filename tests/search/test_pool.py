@@ -44,6 +44,7 @@ def test_a_pool_finds_what_the_plain_search_finds():
     assert not found.outgrew_pool.any()
 
 
+@pytest.mark.slow
 def test_computing_only_live_hypotheses_changes_no_result_though_sentences_have_to_wait():
     def step_live(state, previous, position, rows):
         logits, (tables, older) = step(state, previous, position)
@@ -86,6 +87,7 @@ def test_the_live_search_has_a_slot_for_each_hypothesis_though_all_keep_apart_fo
     assert (found.hypotheses.lengths[:7] == room).all() and not (found.hypotheses.ids[:7] == EOS).any()
 
 
+@pytest.mark.slow
 def test_a_search_that_outgrows_its_slot_says_so_and_disturbs_no_other():
     search = BeamSearch(step, max_length=12, eos_id=EOS, beam_size=3, min_length=2, reorder=reorder)
     found, expected = in_a_pool(search, PoolShape(4, 2, room=4)), all_at_once(search)

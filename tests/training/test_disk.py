@@ -95,6 +95,7 @@ def test_a_file_system_that_reports_no_size_is_not_taken_for_full(tmp_path, monk
     assert disk.free_bytes(tmp_path) is None
 
 
+@pytest.mark.slow
 def test_the_plan_counts_the_kept_weights_three_optimizer_states_and_frozen_weights_once():
     big, weights = t2t_jax.load_config("big_ende"), 4 * 214_171_648
     # Twenty are kept, one more after a signal, and one is being written. Adam has two moments.

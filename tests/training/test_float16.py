@@ -35,7 +35,8 @@ def test_the_scale_doubles_after_1000_steady_updates_and_halves_on_an_overflow(b
     assert LossScale(*before, False).after_update(np.bool_(loss_is_finite), np.bool_(was_made)) == after
 
 
-@pytest.mark.parametrize("objective", ["cross_entropy", *(pytest.param(x, marks=slow) for x in ("simcut", "rdrop"))])
+@slow
+@pytest.mark.parametrize("objective", ["cross_entropy", "simcut", "rdrop"])
 def test_a_scaled_update_over_devices_and_micro_batches_equals_float32s_and_an_overflow_changes_no_weight(objective):
     def updater(dtype):
         config = Config(

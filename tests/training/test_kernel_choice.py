@@ -77,6 +77,7 @@ def test_without_triton_auto_takes_cudnn_says_why_and_keeps_the_verdict(monkeypa
     assert chosen() == ["cudnn"] and chosen(CONFIG.replace({"model.num_heads": 1})) == []
 
 
+@pytest.mark.slow
 def test_a_kernel_that_is_slower_is_taken_only_by_name(monkeypatch, caplog):
     cudnn.pretend(monkeypatch, seconds=(4, 5))
     caplog.set_level("INFO", "t2t_jax")
@@ -84,6 +85,7 @@ def test_a_kernel_that_is_slower_is_taken_only_by_name(monkeypatch, caplog):
     assert chosen(CONFIG.replace({"model.attention_kernel": "cudnn"})) == ["cudnn"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", cudnn.FAULTS)
 def test_a_broken_kernel_is_passed_over_with_a_warning(monkeypatch, caplog, fault):
     cudnn.pretend(monkeypatch, fault)
@@ -97,12 +99,14 @@ def test_a_broken_kernel_that_was_asked_for_is_an_error(monkeypatch):
         chosen(CONFIG.replace({"model.attention_kernel": "cudnn"}))
 
 
+@pytest.mark.slow
 def test_one_host_on_which_a_kernel_is_broken_decides_for_all(monkeypatch):
     cudnn.pretend(monkeypatch)
     monkeypatch.setattr(parallel, "gather", lambda own: [own, [(kernel, "wrong", "gives NaN") for kernel, *_ in own]])
     assert chosen() == []
 
 
+@pytest.mark.slow
 def test_where_no_second_process_can_use_the_card_cudnn_is_tried_in_the_first(monkeypatch, caplog):
     cudnn.pretend(monkeypatch, has_triton=True, in_child=True)
     monkeypatch.setattr(sys, "executable", "false")

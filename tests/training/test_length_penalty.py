@@ -34,6 +34,7 @@ def test_auto_chooses_and_the_papers_presets_and_parsers_do_not():
     assert length_penalty.choose_length(parser, params=None, signals=None) == {}
 
 
+@pytest.mark.slow
 def test_a_given_alpha_is_final_unless_the_choice_is_asked_for_with_it_as_in_a_runs_results(tmp_path):
     def chooses(config):
         t2t_jax.prepare(config.replace({"data.train": [write_corpus(tmp_path, 20)]}), tmp_path / "run")

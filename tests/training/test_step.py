@@ -198,6 +198,7 @@ def test_frozen_parts_keep_their_weights_despite_decay_and_all_others_move(names
         assert (not update.any()) == bool(re.match(covered, path)), path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "more"), [("Transformer", set()), ("train_step", {"training"})])
 def test_the_model_and_the_step_import_no_data_no_store_and_no_triton(name, more):
     script = f"import sys; from t2t_jax import {name}; print(*sys.modules)"
@@ -220,6 +221,7 @@ def test_a_subclass_is_told_once_which_fast_forms_it_loses(caplog):
     assert [message.partition("because ")[2].split()[0] for message in caplog.messages] == ["OwnModel", "OwnAttention"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("paper", ["base_ende", "base_enfr", "big_ende", "big_enfr"])
 def test_a_fast_preset_has_the_papers_data_size_dropout_and_scoring_in_a_quarter_of_the_steps(paper):
     fast, config = load_config(f"{paper}_fast"), load_config(paper)

@@ -92,10 +92,8 @@ def test_frozen_weights_have_no_optimizer_state_and_their_matrices_take_16_bits(
     assert state.params["encoder_0"]["feed_residual"]["norm"]["scale"].dtype == "float32"
 
 
-@pytest.mark.parametrize(
-    ("model", "train"),
-    [({}, {}), *(pytest.param(*case, marks=pytest.mark.slow) for case in [(RELATIVE, {"lora_rank": 4})])],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("model", "train"), [({}, {}), (RELATIVE, {"lora_rank": 4})])
 def test_weights_sharded_by_layer_give_the_same_updates_and_each_of_four_devices_a_quarter(model, train):
     def run(devices, shard_weights):
         config = Config(model=SMALL | model, train=train | {"shard_weights": shard_weights})

@@ -31,6 +31,7 @@ def test_output_ends_at_max_length_and_repeats_no_ngram(options, caplog):
     assert caplog.messages == ["line 1, line 2: the output ends at its `max_length=22`"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", SEARCHES)
 def test_output_has_min_length_tokens_after_a_forced_first_one(options):
     vocabulary = copy.copy(VOCABULARY)
