@@ -30,7 +30,7 @@ _PATIENCE_SECONDS = 0.05  # for a pipe to fill a batch
 _BYTE_ORDER_MARK = "\ufeff"
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
 _DECLARATION = re.compile(  # of XML, in the header of a PO file, or in the head of an HTML page
-    rb"""(?:<\?xml[^>]*encoding=["']|(?:\s*#.*)*+\s*msgid ""\s+msgstr (?:".*\s+)*?"Content-Type:.*charset="""
+    rb"""(?:<\?xml[^>]*encoding=["']|(?>(?:\s*#.*)*)\s*msgid ""\s+msgstr (?:".*\s+)*?"Content-Type:.*charset="""
     rb"""|\s*<(?:!|html|head)(?s:.{0,1024}?)<meta\s[^>]{0,200}?charset=["']?)"""
     rb"(?!utf|charset)([\w-]+)",
     re.IGNORECASE,

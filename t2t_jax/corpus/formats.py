@@ -19,7 +19,7 @@ from t2t_jax.corpus.tables import csv_records, tsv_records
 from t2t_jax.corpus.workbook import workbook_records
 
 HEAD_SIZE = 8192  # So much of a file's start shows its format.
-_PROLOGUE = r"\s*(<[?!](--.*?--|[^>]*)>\s*)*+"  # XML's declaration, document type and comments
+_PROLOGUE = r"\s*(?>(<[?!](--.*?--|[^>]*)>\s*)*)"  # XML's declaration, document type and comments
 # A sentence may start with a tag or with an object, but then it goes on in prose.
 _THEN_MARKUP = r"[^>]*(>\s*(<|\Z)|\Z)"
 _NOT_THEN_PROSE = r'(?![^\r\n]*[]}],? \w[^][{}"\r\n]*[\r\n])'
@@ -45,7 +45,7 @@ _TEXT_FORMATS = {
     "wmt xml": _Format(rf"{_PROLOGUE}<dataset\b[^>]*>{_PROLOGUE}<(collection|doc)\b", wmt_records, Names.LANGUAGES),
     "xliff": _Format(rf"{_PROLOGUE}<(\w+:)?xliff\b{_THEN_MARKUP}", xliff_records, Names.LANGUAGES),
     "xml": _Format(rf"\s*<(\?xml|!DOCTYPE html){_THEN_MARKUP}", "is XML or HTML, but neither TMX, XLIFF nor WMT's"),
-    "po": _Format(r'(\s*#[^\r\n]*)*+\s*msg(id|ctxt)\s+".*?"\s+msgstr', po_records, Names.LANGUAGES),
+    "po": _Format(r'(?>(\s*#[^\r\n]*)*)\s*msg(id|ctxt)\s+".*?"\s+msgstr', po_records, Names.LANGUAGES),
     "jsonl": _Format(  # a whole object on the first line, with no array of others in it
         rf"\s*\{{ *{_FIRST_KEY}(?![^\r\n]*\[\s*\{{)[^\r\n]*\}}[ \t]*[\r\n]", jsonl_records, Names.KEYS
     ),

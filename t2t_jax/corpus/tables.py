@@ -16,8 +16,8 @@ from t2t_jax.corpus.pairs import SAMPLE_ROWS, ReadOptions, Record
 MAX_COLUMNS = 16_384  # as many as a spreadsheet has
 _SEPARATORS = ("\t", " ||| ", ";", ",", "|")
 _ALSO_IN_PROSE = (";", ",", "|")
-_QUOTED_CSV_CELL = re.compile(r'(?<![^\n\t,;| ])"[^"]*+(?:""[^"]*+)*+"')
-_QUOTED_TSV_CELL = re.compile(r'(?<![^\t\n])"[^"\t]*+(?:""[^"\t]*+)*+"(?![^\t\n])')
+_QUOTED_CSV_CELL = re.compile(r'(?<![^\n\t,;| ])"[^"]*+(?>(?:""[^"]*+)*)"')
+_QUOTED_TSV_CELL = re.compile(r'(?<![^\t\n])"[^"\t]*+(?>(?:""[^"\t]*+)*)"(?![^\t\n])')
 
 Rows = Iterator[tuple[int, list[str]]]  # each with the line on which it starts
 

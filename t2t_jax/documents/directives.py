@@ -14,7 +14,7 @@ _PRINTF = (
     r"%(?:\d+\$|\([^()]*\)|<\w+>)?[-+ #0'I]*+(?:\d+|\*(?:\d+\$)?)?(?:\.(?:\*(?:\d+\$)?|\d*+))?"
     r"(?:hh|ll|[hlLqjzZt](?=[A-Za-z]))?(?:<PRI\w+>|\{\w+\}|[A-Za-z@%<>])"
 )
-_BRACES = r"\{(?:[^{}]|\{[^{}]*\})*+\}"
+_BRACES = r"\{(?>(?:[^{}]|\{[^{}]*\})*)\}"
 _DIRECTIVES = {
     **dict.fromkeys(_MAY_NUMBER_ARGUMENTS | names("python lua go d object-pascal gfc-internal"), _PRINTF),
     **dict.fromkeys(("python-brace", "perl-brace", "csharp", "rust", "c++"), _BRACES),
@@ -104,7 +104,7 @@ def _pieces(message: str, written: str, directive: str, doubles_apostrophes: boo
         is_escape = piece.kind is PieceKind.WORD and not piece.label and source not in written
         return piece if is_escape else piece._replace(source=source)
 
-    markup = re.compile(f"(?P<directives>(?:{directive})++)|{_LAYOUT}")
+    markup = re.compile(f"(?P<directives>(?>(?:{directive})+))|{_LAYOUT}")
     unescape = (lambda text: text.replace("''", "'")) if doubles_apostrophes else str
     return list(map(escaped, scan(message, markup, as_piece, unescape)))
 

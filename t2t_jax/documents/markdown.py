@@ -32,8 +32,8 @@ _OPTION = r":[a-z][\w-]*+:"
 _FOREIGN_LINES = re.compile(  # of syntaxes that we do not know, or that hold no prose
     rf"""
     (?: import\s++(?:[{{'"]|\S++.*?\sfrom\s++['"]) | export\s++(?:const|default|function|async|let|var|class|[{{*])
-      | -+8<-+[ \t]*+$ ) .*+ (?:\n.++)*+                            # MDX's code and a list of snippets, to a blank line
-  | (?: ::: | /// ) .*+ (?:\n[ \t]*+(?:{_OPTION}|[a-z]+:[ ](?=\S+$)).*+)*+     # a directive with its options
+      | -+8<-+[ \t]*+$ ) .*+ (?>(?:\n.++)*)                        # MDX's code and a list of snippets, to a blank line
+  | (?: ::: | /// ) .*+ (?>(?:\n[ \t]*+(?:{_OPTION}|[a-z]+:[ ](?=\S+$)).*+)*)     # a directive with its options
   | {_OPTION} (?:[ ]++[a-z\d][\w%/.-]*+(?<!\.))? $                  # an option alone
   | (?: -+8<-+ | <<< | @@@ | \{{! | \.\.[ ][\w-]+:: | \([\w:.-]+\)=$ | \*\[[^\]\n]+\]: | @(?:include|import)\b ) .*+
     """,

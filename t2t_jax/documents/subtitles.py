@@ -204,9 +204,8 @@ def _translate_cue(
     style = _SAME_STYLE_ON_EACH_LINE.fullmatch(text.strip())
     is_one_style = style and not re.search(f"\n{_SPEAKER}", text)
     wrap = re.escape(f"{style[2]}\n{style[1]}") if style and is_one_style else r"(?<![ \t])[ \t]*+\n"
-    wall = (
-        rf"\n(?:[ \t]*\n)++|\n(?={_SPEAKER})|(?:^|(?<=[>}}]))(?:{_DASH}|>>|&gt;&gt;)|[♪♫]|</?v\b[^<>\n]*>|{_OVERRIDE}"
-    )
+    line_starts = rf"\n(?>(?:[ \t]*\n)+)|\n(?={_SPEAKER})|(?:^|(?<=[>}}]))(?:{_DASH}|>>|&gt;&gt;)"
+    wall = rf"{line_starts}|[♪♫]|</?v\b[^<>\n]*>|{_OVERRIDE}"
     markup = re.compile(f"(?P<WALL>{wall})|(?P<WRAP>{wrap})|{tag}", re.MULTILINE)
     pieces = []
     for piece in scan(text, markup, _as_piece, unescape):

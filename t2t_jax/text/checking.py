@@ -23,21 +23,21 @@ _ALNUM = rf"[{_LETTER}\d]"
 # What a model ought to copy. It gets the chance to, and sees a stand-in only for what it has lost.
 # The pattern is slow to compile, which is left until a sentence needs it.
 _LITERAL = rf"""(?V1x)
-    (?P<name> (?<![\w\#@]) (?: [\#@]{_LETTER}\w*+ | {_ALNUM}*+(?:_++{_ALNUM}++)++_*+ )  # @ann, max_size
-      | (?<![\w.]) {_ALNUM}{{2,}}+(?:\.{_LETTER}{_ALNUM}{{1,4}}+)++(?!\w)                # notes.txt
+    (?P<name> (?<![\w\#@]) (?: [\#@]{_LETTER}\w*+ | {_ALNUM}*+(?>(?:_++{_ALNUM}++)+)_*+ )  # @ann, max_size
+      | (?<![\w.]) {_ALNUM}{{2,}}+(?>(?:\.{_LETTER}{_ALNUM}{{1,4}}+)+)(?!\w)                # notes.txt
       | \$\d(?![.,]?\d|\s\w+illi) | \[\d{{1,3}}\] )                                      # $1, [1]
   | (?P<code> (?<!{_ALNUM}) (?: \d*+{_LETTER}++\d{_ALNUM}*+{_SYMBOL}*+                   # A380
       | {_SYMBOL}*+{_LETTER}{{1,2}}+{_SYMBOL}++{_ALNUM}*+ | {_SYMBOL}++{_LETTER}{{1,2}}+(?!{_LETTER}) ) )  # m², °C
-  | (?P<number> {_SYMBOL}*+ \d++ (?: [.,:]\d++ | \s\d{{3}}(?!\d) )*+ (?:(?![µ°]{_LETTER}){_SYMBOL})*+ )
+  | (?P<number> {_SYMBOL}*+ \d++ (?>(?: [.,:]\d++ | \s\d{{3}}(?!\d) )*) (?>(?:(?![µ°]{_LETTER}){_SYMBOL})*) )
   | (?P<suffix> (?<={_LETTER}|[.,!?]) {_SYMBOL}++ )
   | (?P<symbol> {_SYMBOL}++ )
   | (?P<word> {_LETTER}++ | [{UNSPACED_LETTERS}]++ )
 """
 _SYMBOLS = regex.compile(_SYMBOL, regex.V1)
-_SINGLE_QUOTED = re.compile(r"(?<![^\s(])['‘‚‹›]\w(?:[^'‘’‚‹›]|(?<=\w)['’](?=\w))*+['‘’‹›]")
-_ONLY_PLAIN_WORDS = re.compile(r"(?:[A-Za-z ,;:?!()-]++|\.(?!\w)|(?<=\w)'(?=\w))*+")
+_SINGLE_QUOTED = re.compile(r"(?<![^\s(])['‘‚‹›]\w(?>(?:[^'‘’‚‹›]|(?<=\w)['’](?=\w))*)['‘’‹›]")
+_ONLY_PLAIN_WORDS = re.compile(r"(?>(?:[A-Za-z ,;:?!()-]++|\.(?!\w)|(?<=\w)'(?=\w))*)")
 _DIGIT = re.compile(r"\d")
-_THOUSANDS = re.compile(r"(?<!\d)\d{1,3}(?:[.,'’\s]\d{3})++(?!\d)")
+_THOUSANDS = re.compile(r"(?<!\d)\d{1,3}(?>(?:[.,'’\s]\d{3})+)(?!\d)")
 _SMALL = re.compile(r"(?<![\w.,:])\d\d?(?![.,:]?\d)")
 _TIME = re.compile(r"(?<![\d.:])(\d\d?)(?:[.:]\d\d)?\s?[ap]\.?m\b", re.IGNORECASE)
 _MEASURE = re.compile(

@@ -23,7 +23,7 @@ from t2t_jax.text.spans import (
 )
 
 _INDENT_AND_BULLETS = re.compile(
-    rf"""\s*+ (?:
+    rf"""\s*+ (?>(?:
         (?: [•◦▪‣●■・\uf0b7] | \d{{1,3}}、 | （\d{{1,3}}） ) \s*+
       | (?: [-*+>\#|·§\u2010-\u2015\u2043\u2190-\u2bff\ufe0f\U0001f300-\U0001faff]++      # dashes, arrows, emoji
           | \d{{1,3}} (?:\.\d{{1,3}}){{0,5}} \. (?!\s+(?:{GERMAN_MONTHS})\b)              # 1. and 2.1., but no date
@@ -32,11 +32,11 @@ _INDENT_AND_BULLETS = re.compile(
           | (?:[a-h]|[ivx]{{1,4}}|[IVX]{{2,4}}) \. (?!\s+\w\.)                            # a. and iv., but not d. h.
           | \[ (?:[ xX]|\d{{1,3}}) \]
         ) \s++
-    )*+""",
+    )*)""",
     re.VERBOSE,
 )
 # Words, commas and a final stop. Such a line has no bullet and no span, and is one sentence.
-_PLAIN_SENTENCE = re.compile(r"(?!WEBVTT)[A-Za-zÀ-ÖØ-öø-ž]++(?:(?:,? |['-])[0-9A-Za-zÀ-ÖØ-öø-ž]++)++[.!?]?")
+_PLAIN_SENTENCE = re.compile(r"(?!WEBVTT)[A-Za-zÀ-ÖØ-öø-ž]++(?>(?:(?:,? |['-])[0-9A-Za-zÀ-ÖØ-öø-ž]++)+)[.!?]?")
 _LINE_BREAKS = re.compile("[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]")
 
 

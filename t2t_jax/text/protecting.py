@@ -27,24 +27,25 @@ from t2t_jax.text.spans import (
 )
 
 _HOST_PART = rf"(?:{LETTER}|[-\u0300-\u036f])"
+_LABEL = rf"(?>{_HOST_PART}{{1,63}})"  # of a domain name, between its dots
 _MAILBOX_PART = rf"(?:{_HOST_PART}|[.+%'=])"
 # Chinese goes on right after a link, so its letters belong to the link only where a part of the path starts.
 _PATH = rf"""(?:[^\s<>"`“”„«»{UNSPACED_LETTERS}{WIDE_PUNCTUATION}]|(?<=[/=#_])[{UNSPACED_LETTERS}]+)"""
 _COMMON_DOMAINS = "com|org|net|edu|gov|info|io|ai|dev|app|eu|uk|de|fr|ch|nl|ru|cn|jp|br|ca|au"
 
 _LINK = rf"""
-    (?i: [a-z][a-z0-9+]{{1,15}}:// | (?<![a-z])(?:www\.|mailto:|tel:(?=[+\d])|doi:(?=\d)) ) {_PATH}++
-  | (?<!{_HOST_PART})(?<![.@]) (?:{_HOST_PART}{{1,63}}+\.){{1,8}}                  # without a scheme: a.org, a.it/x
-    (?: [a-z]{{2,24}}(?::\d+)?/{_PATH}*+ | (?:{_COMMON_DOMAINS})(?!{LETTER})(?:[:?\#]{_PATH}++)? )
-  | (?<![^\s("']) (?: [A-Za-z]:\\ | (?:~|\.\.?)?/{_HOST_PART}{{1,63}}+/ ) {_PATH}*+  # a file's path
+    (?i: [a-z][a-z0-9+]{{1,15}}:// | (?<![a-z])(?:www\.|mailto:|tel:(?=[+\d])|doi:(?=\d)) ) (?>{_PATH}+)
+  | (?<!{_HOST_PART})(?<![.@]) (?:{_LABEL}\.){{1,8}}                  # without a scheme: a.org, a.it/x
+    (?: [a-z]{{2,24}}(?::\d+)?/(?>{_PATH}*) | (?:{_COMMON_DOMAINS})(?!{LETTER})(?:[:?\#](?>{_PATH}+))? )
+  | (?<![^\s("']) (?: [A-Za-z]:\\ | (?:~|\.\.?)?/{_LABEL}/ ) (?>{_PATH}*)  # a file's path
 """
-_ADDRESS = rf"(?<!{LETTER}) {LETTER}{_MAILBOX_PART}{{0,63}}+ @ {_HOST_PART}{{1,63}}+ (?:\.{_HOST_PART}{{1,63}}+){{1,8}}"
+_ADDRESS = rf"(?<!{LETTER}) {LETTER}(?>{_MAILBOX_PART}{{0,63}}) @ {_LABEL} (?:\.{_LABEL}){{1,8}}"
 _PRINTF = (
     r"% (?:\d{1,2}\$|\(\w{1,64}\)|<\w{1,64}>)? [-+\#0]{0,3} (?:\d{1,3}|\*)? (?:\.(?:\d{1,3}|\*))? (?:hh?|ll?|[Lzjt])?"
 )
 _PRINTF_TYPE = "[sdiufFeEgGxXocpr@S]"
 _PLACEHOLDER = rf"""
-    [$%\#]? \{{ (?: [^{{}}] | \{{ [^{{}}]{{0,100}}+ \}} ){{0,200}}+ \}}     # {{0}}, {{{{ name }}}}, ${{name}}
+    [$%\#]? \{{ (?>(?: [^{{}}] | \{{ [^{{}}]{{0,100}}+ \}} ){{0,200}}) \}}     # {{0}}, {{{{ name }}}}, ${{name}}
   | (?<!\w)__[a-z][A-Za-z0-9]{{0,63}}__(?!\w)                               # __name__
   | %[A-Z_][A-Z0-9_]{{1,63}}% | \$[A-Za-z_][A-Za-z0-9_]{{0,63}}             # %PATH%, $name
   | (?<!\d)(?<!\d\s) {_PRINTF}{_PRINTF_TYPE}                                # %s, %1$d, %(name)s
@@ -52,45 +53,45 @@ _PLACEHOLDER = rf"""
   | %% | (?<!\d)%\d{{1,2}}(?!\d)
 """
 _TAG = r"""
-    (?! (?<=\w) <\w{1,3} (?:\s\w++){2,8}+ > )                                         # not a<b and c>d
+    (?! (?<=\w) <\w{1,3} (?>(?:\s\w++){2,8}) > )                                         # not a<b and c>d
     </?(?P<name>[A-Za-z][\w:-]{0,40}+)
-    (?: \s[^<>=]{0,100}+ (?: =\s?"[^"]*+" | =\s?'[^']*+' | = | [^<>=]++ ){1,100}+    # with values
-      | (?:\s++[A-Za-z][\w:-]{0,40}+){1,8}+                                           # <video controls>
+    (?: \s[^<>=]{0,100}+ (?>(?: =\s?"[^"]*+" | =\s?'[^']*+' | = | [^<>=]++ ){1,100})    # with values
+      | (?>(?:\s++[A-Za-z][\w:-]{0,40}+){1,8})                                           # <video controls>
     )? \s?/?>
 """
 _CODE = r"""
-    ```[\w+-]{0,20}$ | ``(?:[^`]|`(?!`)){1,2000}+`` | `[^`]++`
-  | (?i: <(?P<code_tag>code|kbd|samp)(?:\s[^<>]*+)?> (?:(?!</?(?P=code_tag)).)*+ </(?P=code_tag)> )
+    ```[\w+-]{0,20}$ | ``(?>(?:[^`]|`(?!`)){1,2000})`` | `[^`]++`
+  | (?i: <(?P<code_tag>code|kbd|samp)(?:\s[^<>]*+)?> (?>(?:(?!</?(?P=code_tag)).)*) </(?P=code_tag)> )
 """
 _PICTURE = "\u231a-\u23ff\u2600-\u27bf\u2b00-\u2bff\U0001f000-\U0001faff"
 _NOTHING_TO_READ = rf"""
     <!--.*?(?:-->|$) | <!\[CDATA\[.*?(?:\]\]>|$) | <[!?][A-Za-z][^<>]*+>
-  | (?i: <(?P<raw_tag>script|style)(?:\s[^<>]*+)?> (?:(?!</?(?P=raw_tag)).)*+ </(?P=raw_tag)\s*> )
+  | (?i: <(?P<raw_tag>script|style)(?:\s[^<>]*+)?> (?>(?:(?!</?(?P=raw_tag)).)*) </(?P=raw_tag)\s*> )
   | (?i: ^<(?:script|style)[\s>].* )                                         # It goes on in the next line.
   | ^WEBVTT\b.* | ^[\d:.,]{{5,20}}+ \s-->\s \d.*                             # subtitles' header and times
-  | (?:\[\d{{1,3}}\]){{2,}}+ | \\[nrt] | \ufffc | \x1b\[[\d;]{{0,20}}+m
-  | (?: [{_PICTURE}] | \S(?=[\ufe0f\u20e3]) ) (?: [{_PICTURE}\ufe0e\ufe0f\u20e3\U000e0020-\U000e007f] | \u200d\S )*+
+  | (?>(?:\[\d{{1,3}}\]){{2,}}) | \\[nrt] | \ufffc | \x1b\[[\d;]{{0,20}}+m
+  | (?: [{_PICTURE}] | \S(?=[\ufe0f\u20e3]) ) (?>(?: [{_PICTURE}\ufe0e\ufe0f\u20e3\U000e0020-\U000e007f] | \u200d\S )*)
 """
-_BRACES = r"(?:[^{}]++|\{(?:[^{}]++|\{(?:[^{}]++|\{[^{}]*+\})*+\})*+\})*+"  # which may be nested
+_BRACES = r"(?>(?:[^{}]++|\{(?>(?:[^{}]++|\{(?>(?:[^{}]++|\{[^{}]*+\})*)\})*)\})*)"  # which may be nested
 TEMPLATE = (  # of Jinja, Liquid, Hugo, PHP, ERB and their like
     rf"\{{\{{{_BRACES}\}}\}}|\{{%{_BRACES}(?<=%)\}}|\{{\#{_BRACES}(?<=\#)\}}"
-    r"|<%(?:[^<%]|<(?!%)|%(?!>))*+%>|<\?(?:php\b|[=\s])(?:[^<?]|<(?!\?php)|\?(?!>))*+\?>"
+    r"|<%(?>(?:[^<%]|<(?!%)|%(?!>))*)%>|<\?(?:php\b|[=\s])(?>(?:[^<?]|<(?!\?php)|\?(?!>))*)\?>"
 )
 _PATTERNS = {
     "template": TEMPLATE,
     "tab": r"\t++",
     # a[i][j] is no link, and the [1] of house[1] no word.
-    "suffix": r"(?<=[\w.,])(?:(?:\[\w{1,3}\]){2,}+|\[\d{1,3}\](?![(\[]))",
+    "suffix": r"(?<=[\w.,])(?:(?>(?:\[\w{1,3}\]){2,})|\[\d{1,3}\](?![(\[]))",
     "option": r"(?<![^\s(\[|'\"“‘]) (?:--[A-Za-z][\w-]++(?:=[^\s,;)\]'\"”’]*[\w>])? | -[A-Za-z](?![\w-]))",
     "point": _NOTHING_TO_READ,
     "code": _CODE,
     "tag": _TAG,
     "reference": r"&(?:[A-Za-z][A-Za-z0-9]{1,30}|\#\d{1,7}|\#[xX][0-9A-Fa-f]{1,6});",
-    "link_start": r"!?\[(?= (?:[^\[\]]|\[[^\[\]]*+\])*+ \](?:\(|\[[\w -]{0,100}+\]) )",
-    "link_end": r"\]\( (?:[^()]|\([^()]{0,200}+\)){0,2000}+ \) | \]\[[\w -]{0,100}+\]",
+    "link_start": r"!?\[(?= (?>(?:[^\[\]]|\[[^\[\]]*+\])*) \](?:\(|\[[\w -]{0,100}+\]) )",
+    "link_end": r"\]\( (?>(?:[^()]|\([^()]{0,200}+\)){0,2000}) \) | \]\[[\w -]{0,100}+\]",
     "address": _ADDRESS,
     "link": _LINK,
-    "placeholder": f"(?:{_PLACEHOLDER})++",
+    "placeholder": f"(?>(?:{_PLACEHOLDER})+)",
     "emphasis": r"(?<!\\) (?: \*++ | _++ | ~~ )",
 }
 _PROTECTED = "|".join(f"(?P<{name}>{pattern})" for name, pattern in _PATTERNS.items())  # slow to compile

@@ -37,7 +37,7 @@ QUOTE = r"""["“”„«»「」『』]|(?<![^\s(])['‘](?=[^\W\d])|(?<=[.,!?]
 _APOSTROPHE = re.compile(r"(?<=\w)['’](?=\w)")
 _ENCLOSING = re.compile(r"""["'`“”„«»‘’‚‹›()\[\]「」『』（）《》〈〉]""")
 _INNER_END = regex.compile(  # a stop and its closing marks, if a new sentence plainly starts after them
-    r"""[。！？][”」』）]*+(?![とっ])|[.!?…؟](?:["'”“»«’)\]]|\s»)*+(?=\s+[^\w\s]{0,3}\s?[\p{Lu}\p{Lo}\d])"""
+    r"""[。！？][”」』）]*+(?![とっ])|[.!?…؟](?>(?:["'”“»«’)\]]|\s»)*)(?=\s+[^\w\s]{0,3}\s?[\p{Lu}\p{Lo}\d])"""
 )
 _UNSPACED = re.compile(UNSPACED)
 _WIDE_PUNCTUATION = re.compile(f"[{WIDE_PUNCTUATION}]")
@@ -47,7 +47,7 @@ _NEUTRAL = "\"'“”‘’()….!?,"  # marks that every script uses
 _WITHOUT_SPACES = rf"[{UNSPACED_LETTERS}\p{{Khmer}}\p{{Lao}}\p{{Myanmar}}\p{{Thai}}]"
 _LETTERS = rf"[\w--{_WITHOUT_SPACES}]++"
 # A word, with its hyphens; a number; or else one character, such as a comma or one of a script without spaces.
-WORD = regex.compile(rf"{_LETTERS}(?:(?:-|(?<=\d)[.,:](?=\d)){_LETTERS})*+|\S\p{{M}}*+", regex.V1)
+WORD = regex.compile(rf"{_LETTERS}(?>(?:(?:-|(?<=\d)[.,:](?=\d)){_LETTERS})*)|\S\p{{M}}*+", regex.V1)
 
 
 def sentence_ranges(text: str, language: str | None = None) -> list[tuple[int, int]]:

@@ -23,7 +23,7 @@ _SPELLED_WITH_JOINERS = regex.compile(
 )
 _PARTED_BY_ZERO_WIDTH_SPACES = regex.compile(r"[\p{Khmer}\p{Lao}\p{Myanmar}\p{Thai}]")
 
-_WORD = regex.compile(r"\p{L}[\p{L}\p{M}]*+(?:[-'’]\p{L}[\p{L}\p{M}]*+)*+")
+_WORD = regex.compile(r"\p{L}[\p{L}\p{M}]*+(?>(?:[-'’]\p{L}[\p{L}\p{M}]*+)*)")
 _TWO_CAPITALS = regex.compile(r"\p{Lu}\p{Lu}")
 _MINOR_WORDS = "a|an|the|and|but|n?or|as|at|by|for|from|in|into|off?|on|onto|out|over|per|to|up|via|vs|with"
 # Another word in lower case, or a script that has no case. Beside either, a capital marks a name.

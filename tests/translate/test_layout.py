@@ -1,5 +1,10 @@
+import re
+from pathlib import Path
+
 import pytest
 
+import t2t_jax
+from t2t_jax.text import protecting
 from t2t_jax.text.layout import put_together, take_apart
 from t2t_jax.text.placing import Snippet
 from t2t_jax.text.protecting import protected_spans
@@ -106,3 +111,10 @@ def test_the_parts_of_a_long_line_spell_it(unit):
     line = "See " + unit * (12_000 // len(unit))
     parts = take_apart(line)
     assert "".join(part.text for part in parts) == line
+
+
+def test_no_pattern_repeats_a_group_possessively():
+    """Before 3.11.5, as in Debian 12, Python matches (?:ab)*+ wrongly. The atomic (?>(?:ab)*) means the same."""
+    sources = [file.read_text("utf-8") for file in Path(t2t_jax.__file__).parent.rglob("*.py")]
+    for text in [*sources, protecting._PROTECTED]:
+        assert not re.findall(r".*\)(?:[*+]|\{+[\d,]+\}+)\+.*", text)
