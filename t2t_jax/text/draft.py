@@ -1,4 +1,7 @@
-"""A translation as words that know what they attend to. Here its stand-ins and terms are found."""
+"""A translation as a list of words, each with its attention over the source. Stand-ins and terms are found here.
+
+A place is a position in a text, counted in characters other than spaces. `start` and `end` are places in the source.
+"""
 
 import dataclasses
 import itertools
@@ -19,10 +22,11 @@ from t2t_jax.text.sentences import WORD, has_punctuation, is_unspaced
 from t2t_jax.text.spans import OBJECT, Span, SpanKind, outside
 from t2t_jax.text.spelling import upper, with_capital
 
-# Shares of a word's attention that go to some source words. They were chosen on Multi30k's validation text.
-BELONGS = 0.4  # It is a part of their translation.
-ONLY_THEIRS = 0.5  # It translates nothing else, and may be replaced.
-AT_LEAST = 0.3  # It is replaced if no word does better.
+# Thresholds on the share of a target word's attention that goes to some source words.
+# They were chosen on Multi30k's validation text.
+BELONGS = 0.4  # Above this, the word is part of their translation.
+ONLY_THEIRS = 0.5  # Above this, it translates nothing else, and may be replaced.
+AT_LEAST = 0.3  # Above this, it is replaced if no other word has a larger share.
 LONG_WORD = 5  # letters. A shorter word is less likely to translate one that is this long.
 TAKEN = -1e6  # the score of a word that no run may have
 UNRELATED = 0.15  # Below this, it has nothing to do with them.
@@ -40,7 +44,7 @@ class Word:
     text: str
     origin: int  # the offset in the sentence of the word that it is linked to
     space_before: str
-    attention: np.ndarray  # for each place of the source, the share that goes to what lies before it
+    attention: np.ndarray  # cumulative over the places of the source
     place: int  # in the translation
     offset: int  # likewise
     term_end: int = 0  # If it holds a wanted term: the number of its letters up to the term's end.
@@ -48,7 +52,7 @@ class Word:
     stands_for: Span | None = None
 
     def share(self, start: int, end: int) -> float:
-        """Of its attention, for these places of the source."""
+        """The share of its attention that goes to this range of the source."""
         return float(self.attention[end] - self.attention[start])
 
     @property
@@ -83,7 +87,7 @@ class Draft:
         self._restore_capitals()
 
     def belonging(self, start: int, end: int) -> np.ndarray:
-        """Each word's score as a part of the translation of these places. Above 0, it is one."""
+        """A score for each word, which is positive if the word helps to translate this range of the source."""
         scores = self.likenesses(start, end) - BELONGS
         if has_punctuation(self._source[start:end]):
             return scores
@@ -92,14 +96,14 @@ class Draft:
         return np.where([word.is_mark for word in self.words], as_marks, scores)
 
     def is_related(self, start: int, end: int, first: int, last: int) -> bool:
-        """Whether any of these words can be said to translate these places."""
+        """Whether any of these words helps to translate this range of the source."""
         shares = zip(self.words[first:last], self._shares(start, end)[first:last], strict=True)
         needs_word = any(map(str.isalnum, self._source[start:end]))
         least = UNRELATED if end - start > MIN_PART else UNRELATED / 3  # An article may have merged with a word.
         return any(share >= least for word, share in shares if not (word.is_mark and needs_word))
 
     def with_part_for(self, start: int, end: int, is_free: np.ndarray) -> int | None:
-        """The free word that has the token with most attention for these places, if that is enough."""
+        """The word whose token attends most to this range, as in a compound. None if it is taken or attends little."""
         tokens = self._attention.target_tokens
         rows = self._attention.before(tokens, len(self._source))
         best = int(np.argmax(shares := rows[:, end] - rows[:, start]))
@@ -128,13 +132,13 @@ class Draft:
         ]
 
     def replaceable(self, start: int, end: int, is_free: np.ndarray) -> tuple[int, int]:
-        """The run of free words that the model wrote for these places. It is empty if the model left them out."""
+        """The run of free words that translates this range of the source. It is empty if the model left that out."""
         is_free = is_free & ~np.array([word.is_stand_in or word.is_mark for word in self.words], bool)
         first, last = best_run(np.where(is_free, self.likenesses(start, end) - ONLY_THEIRS, TAKEN))
         return (first, last) if any(self._shares(start, end)[first:last] >= AT_LEAST) else (first, first)
 
     def best_gap(self, start: int, end: int, gaps: Sequence[int], at_space: bool = True) -> int:
-        """The gap that best parts the words for what comes before these places from those for what comes after."""
+        """Where to insert a span or a term for this range of the source, judged by attention."""
         if start == end and start in (0, len(self._source)):
             return gaps[-1 if start else 0]
         leanings = self._shares(0, start) - self._shares(end, len(self._source))
@@ -154,7 +158,7 @@ class Draft:
             later[0].space_before = " "
 
     def likenesses(self, start: int, end: int) -> np.ndarray:
-        """The shares, less for words that are shorter than any of these: an article attends to its noun too."""
+        """Each word's attention to this range. It is discounted for short words, since articles attend to nouns."""
         shortest = self._word_lengths[start:end].min(initial=LONG_WORD)
         lengths = np.array([LONG_WORD if is_unspaced(word.text[0]) else len(word.text) for word in self.words])
         return self._shares(start, end) * np.minimum(1, lengths / shortest)
@@ -195,7 +199,7 @@ class Draft:
         return text
 
     def _find_stand_ins(self) -> None:
-        """Gives each span a copy of its letter: the next, or if there are too many or too few, the likeliest."""
+        """Matches each span to its stand-in in the translation: in order, or by attention if their numbers differ."""
         for letter in filter(None, dict.fromkeys(self.masked.stand_ins.values())):
             own = [span for span, its_letter in self.masked.stand_ins.items() if its_letter == letter]
             copies = [at for at, word in enumerate(self.words) if word.is_stand_in and word.text == letter]
@@ -242,7 +246,7 @@ class Draft:
         return True
 
     def _split_compounds(self) -> None:
-        """Parts a word that translates the words of two pairs of tags, as with `<a>privacy</a> <b>policy</b>`."""
+        """Splits a word that translates the words of two pairs of tags, as with `<a>privacy</a> <b>policy</b>`."""
         tags = [span for span in self.masked.spans if span.kind.is_tag]
         for at in range(len(tags) - 3) if self._has_attention and self.words else ():
             if [tag.kind is SpanKind.OPENING for tag in tags[at : at + 4]] == [True, False, True, False]:
@@ -252,7 +256,7 @@ class Draft:
                     self.words[index : index + 1] = self._halves(self.words[index], left, right)
 
     def _halves(self, word: Word, left: tuple[int, int], right: tuple[int, int]) -> list[Word]:
-        """The word, cut between the two tokens that best part what attends to `left` from what attends to `right`."""
+        """Splits a compound where one half attends most to `left` and the other to `right`, if there is such a cut."""
         best, halves = UNRELATED, [word]
         for cut in np.round(self._attention.target_tokens[:, 0]).astype(int) - word.place:
             if MIN_PART <= cut <= len(word.text) - MIN_PART:
@@ -267,7 +271,7 @@ class Draft:
         return halves
 
     def _keep_no_break_spaces(self) -> None:
-        """Each takes the place of a space: beside the same word as in the source, or else where attention says."""
+        """Restores each no-break space, beside the same word as in the source or else where attention suggests."""
         for space in outside(_NO_BREAK.finditer(self.masked.sentence), self.masked.spans):
             place = self.masked.place(space.start())
             left, right = self._source[slice(*self.word_before(place))], self._source[place:]

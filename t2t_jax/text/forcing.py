@@ -104,7 +104,7 @@ class Forcing(NamedTuple):
 
 
 def plan_forcing(draft: Draft, term: Term, settled: int) -> Forcing | None:
-    """None if the term has no word of its own but is written nearby, as when two of its places have become one.
+    """Decides where to force a term. None if the model has merged this use of the term with another.
 
     The first `settled` characters of the translation hold terms that were forced before, and stay.
     """

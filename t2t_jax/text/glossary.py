@@ -18,7 +18,7 @@ _INFINITIVE = re.compile("(?:e?n|[aei]r|[aei]?re|ть|ти)$")
 
 
 class Term(NamedTuple):
-    """A place in a text, and the translation that is wanted for it."""
+    """A range of a text, and the translation that the glossary asks for."""
 
     start: int
     end: int

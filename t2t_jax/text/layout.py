@@ -41,7 +41,7 @@ _LINE_BREAKS = re.compile("[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]")
 
 
 class Part(NamedTuple):
-    """A stretch of a line. A line's parts, in order, spell the line."""
+    """A sentence, or text to copy. A line is the concatenation of its parts."""
 
     text: str
     is_copied: bool

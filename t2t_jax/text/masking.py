@@ -109,7 +109,7 @@ class Masker(NamedTuple):
 
 
 def _stand_ins(spans: Sequence[Span], taken: set[str]) -> dict[Span, str]:
-    """None is among those that the text has `taken`. If there are too few, they are used again."""
+    """A stand-in for each span, avoiding those in `taken`. If there are too few, they are reused."""
     asked = {span.number for span in spans} - {ANY_NUMBER, "", *taken}
     letters, numbers = ([each for each in pool if each not in taken | asked] for pool in (STAND_INS, NUMBER_STAND_INS))
     next_letter, next_number = itertools.cycle(letters or [""]), itertools.cycle(numbers or letters or [""])

@@ -55,7 +55,7 @@ class _Node:
 
 
 class _Run(NamedTuple):
-    """The words that a node takes. With none, it goes between two."""
+    """The words of the translation that belong to a node. If there are none, the node goes between two words."""
 
     first: int
     last: int  # one beyond
@@ -161,7 +161,7 @@ class _Placer:
         return sorted(runs, key=lambda run: (run.first, run.last, run.node.start))
 
     def _after_its_word(self, node: _Node, gaps: set[int]) -> int | None:
-        """The gap after the translation of the word that a suffix hangs on."""
+        """The gap after the translation of the word that a suffix is attached to."""
         if not node.lone or node.lone.kind is not SpanKind.SUFFIX:
             return None
         places = self._draft.word_before(self._masked.place(node.start))

@@ -235,7 +235,7 @@ def _stands_apart(match: re.Match[str], previous: Span | None) -> bool:
 
 
 def _with_footnotes_whole(text: str, spans: Sequence[Span]) -> list[Span]:
-    """A pair that has no letters and hangs on a word, as in `dog<sup>1</sup>`, becomes one suffix."""
+    """A pair that has no letters and is attached to a word, as in `dog<sup>1</sup>`, becomes one suffix."""
     kept: list[Span] = []
     openings: list[int] = []  # the indices in `kept` of those that no letter has followed
     for span, before in zip(spans, between(text, spans), strict=False):

@@ -19,10 +19,10 @@ is_letter = re.compile(f"(?!_){LETTER}").match  # of a text's first character
 class SpanKind(enum.Enum):
     """What a span is to the sentence around it."""
 
-    WORD = enum.auto()  # It stands for a word, as a link or `{name}` does.
-    ORDERED = enum.auto()  # So does `%s`, but it is known only by its order.
-    POINT = enum.auto()  # It stands for nothing, as `<br>` or an emoji does.
-    SUFFIX = enum.auto()  # Nor does a footnote's mark, but it hangs on the word before it.
+    WORD = enum.auto()  # It acts as a word, as a link or `{name}` does.
+    ORDERED = enum.auto()  # It acts as a word, and must keep its order among others, as `%s` must.
+    POINT = enum.auto()  # It lies between words, as `<br>` or an emoji does.
+    SUFFIX = enum.auto()  # It is attached to the word before it, as a footnote's mark is.
     OPENING = enum.auto()
     CLOSING = enum.auto()
     BORDER = enum.auto()  # No sentence goes across `<td>` or `</p>`.
@@ -63,7 +63,7 @@ class Passage(NamedTuple):
         return dict(zip((found.start() for found in re.finditer(OBJECT, self.text)), self.markup, strict=False))
 
     def expand(self, contents: Mapping[int, "Passage"]) -> "Passage":
-        """With these contents, by their keys, in the place of the markup."""
+        """The passage with each piece of markup replaced by the passage that `contents` has for its key."""
         first, *texts = self.text.split(OBJECT, len(self.markup))
         inner = [contents[each.key] for each in self.markup]
         text = first + "".join(content.text + after for content, after in zip(inner, texts, strict=True))

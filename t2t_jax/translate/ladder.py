@@ -29,8 +29,8 @@ from t2t_jax.translate.chunks import Model, attend, translate_segments
 from t2t_jax.translate.segments import DetailedTranslation, Segment, Shortfall, all_shortfalls, join_hypotheses
 
 log = logging.getLogger(__name__)
-MAX_SEARCHES = 64  # for one sentence. Each mends a fault for good, so only a flood of terms needs many.
-_Contents = Mapping[tuple[int, int], Sequence[Snippet]]  # as `place_spans` takes them
+MAX_SEARCHES = 64  # for one sentence. Each search mends one fault, so only a sentence full of terms needs many.
+_Contents = Mapping[tuple[int, int], Sequence[Snippet]]  # the argument of `place_spans`
 _TAG_START = re.compile(r"<(?=([^\s\d]\w*))")
 
 
@@ -133,7 +133,7 @@ def _language(model: Model, segment: Segment) -> str | None:
 
 
 def _finish(model: Model, attempts: Sequence[_Attempt]) -> list[Output]:
-    """The output for each attempt, or for what takes its place on the ladder."""
+    """The output for each attempt. One that fails the check is translated again, or its source is kept."""
     if not attempts:
         return []
     outputs: list[Output] = []

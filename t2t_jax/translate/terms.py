@@ -59,7 +59,7 @@ def _entries(source: GlossarySource, config: DataConfig) -> Iterator[tuple[str, 
 
 
 def _entries_of_table(path: str, options: ReadOptions) -> Iterator[tuple[str, str, str]]:
-    """A corpus's columns are told by their varied text. A glossary's need not vary, and its notes may."""
+    """Chooses the columns itself. The corpus reader looks for varied text, and would take notes for terms."""
     name = display_name(path)
     with open_records(path, options, lambda *_: None) as (stream, names):
         records = list(stream)
