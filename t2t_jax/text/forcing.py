@@ -57,8 +57,8 @@ class Forcing(NamedTuple):
     def choose(self, hypotheses: Sequence[str]) -> Forced | None:
         """The first of the new translations that loses no word, or else its start with the earlier one's end.
 
-        It is None if neither can be had. It is also None if the model has only used the term in other words, since
-        its article then agrees with those. Forcing the next word too prevents that.
+        It is None if the other half of a compound would be lost. It is also None if the model has only used the term
+        inside other words, since the article then agrees with those. Forcing the next word too prevents that.
         """
         term, earliest = re.compile(re.escape(self.wanted)), max(0, len(self.before) - LONGEST_ARTICLE)
         ends = [(at, found.end()) for at, text in enumerate(hypotheses) if (found := term.search(text, earliest))]
@@ -69,7 +69,7 @@ class Forcing(NamedTuple):
         for at, end in intact:
             if (tail := self._with_earlier_end(hypotheses[at][end:])) and self._loses_nothing(tail):
                 return Forced(hypotheses[at][:end] + tail, end, at)
-        if not self.is_word_for_word or (ends and not intact and self.article and not self.forces_next_word):
+        if self.is_compound or (ends and not intact and self.article and not self.forces_next_word):
             return None
         at, head = next(((at, hypotheses[at][:end]) for at, end in intact or ends), (0, self.before + self.wanted))
         return Forced(head + self.after, len(head), at)

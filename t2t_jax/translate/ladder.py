@@ -3,7 +3,7 @@
 1. Repair it: fill a word's hole, correct a digit, and put each span where it belongs.
 2. Translate it again more plainly: clause by clause, with stand-ins for what was lost, without the unknown token, or
    with a term forced.
-3. Keep the source, and say so. A term that cannot be forced without losing other words is left out, with a warning.
+3. Keep the source, and say so. A term that would cost the rest of a compound is left out, with a warning.
 """
 
 import collections
@@ -187,11 +187,11 @@ def _search_again(model: Model, earlier: Sequence[_Attempt], requests: Sequence[
             attempts[at] = best._replace(
                 request=request._replace(settled=forced.term_end), hypothesis=best.hypothesis._replace(text=forced.text)
             )
-        elif forcing.is_word_for_word:
+        elif not forcing.is_compound:
             again[at] = _with_term(model, request, forcing._replace(forces_next_word=True))
         else:
             line, term = request.segment.line_number, forcing.term.wanted
-            log.warning(f"line {line}: the term {term!r} is not used, since the model finds no good place for it")
+            log.warning(f"line {line}: the term {term!r} is not used, since the rest of its compound would be lost")
             as_before = request._replace(segment=earlier[at].request.segment, forcing=earlier[at].request.forcing)
             attempts[at] = earlier[at]._replace(request=as_before)
     for at, attempt in zip(again, _search_again(model, [earlier[at] for at in again], [*again.values()]), strict=True):

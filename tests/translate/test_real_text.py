@@ -303,13 +303,9 @@ def test_subtitles_that_are_taken_as_lines_keep_their_header_and_times(make):
     assert model.translate(lines) == lines and not seen
 
 
-@pytest.mark.parametrize(
-    ("after_forcing", "expected"),
-    [("Ein Mann sieht Wau und es.", "Ein Mann sieht Wau und es."), ("Ein Mann sieht Wau.", "Ein Mann sieht und es.")],
-)
-def test_a_term_that_the_model_leaves_out_is_put_in_unless_that_costs_other_words(make, after_forcing, expected):
-    model, seen = make(function=lambda text: "Ein Mann sieht und es." if len(seen) == 1 else after_forcing)
-    assert model.translate(["A man sees dogs and it."], glossary={"dogs": "Wau"}) == [expected]
+def test_a_term_that_the_model_leaves_out_is_put_in(make):
+    model, _ = make(function=lambda text: "Ein Mann sieht und es.")
+    assert model.translate(["A man sees dogs and it."], glossary={"dogs": "Wau"}) == ["Ein Mann sieht Wau und es."]
 
 
 @pytest.mark.parametrize("written", ["Ein Velo.", "Ein Rad.", "Ein [= Rad = Velo =]."])
