@@ -118,9 +118,12 @@ class Draft:
         """The places of the source word that ends here."""
         return place - int(self._word_lengths[:place][-1:].sum()), place
 
-    def is_content_word(self, start: int, end: int) -> bool:
-        """Whether the source word at these places is long or an acronym, unlike most function words."""
-        return end - start > MIN_PART or (end - start > 1 and self._source[start:end].isupper())
+    def rival_share(self, word: Word, term: Term, min_length: int) -> float:
+        """A word's most attention to any other source word of this length, over its attention to the term."""
+        ends = list(itertools.accumulate(map(len, WORD.findall(self.masked.shown)), initial=0))
+        others = [(start, end) for start, end in itertools.pairwise(ends) if end <= term.start or start >= term.end]
+        shares = [word.share(start, end) for start, end in others if end - start >= min_length]
+        return max(shares, default=0) / max(word.share(term.start, term.end), 1e-9)
 
     def hyphenated_parts(self, word: Word) -> list[Word]:
         """The parts of a word between its hyphens, each with its own attention."""

@@ -16,7 +16,7 @@ from t2t_jax.text.sentences import WORD, space_between
 
 LONGEST_ARTICLE = 5  # letters
 LIKELY = 0.2  # A word with less likeness to the term, such as a preposition, is not replaced.
-COMPOUND = 0.5  # A word that attends to a neighbour of the term this much, relative to the term, translates both.
+COMPOUND = 0.5  # A word that attends to another word this much, relative to the term, translates both.
 AGREEMENT = 3  # By so many characters the text after a term may grow or shrink, in order to agree with it.
 LONGEST_ADDITION = 20  # characters that the model may add for words beside the term, beyond those that it replaces
 _STEM = re.compile(r"\b(\w{4})\w+")  # of a word that is longer than most function words
@@ -40,7 +40,7 @@ class Forcing(NamedTuple):
     replaced: str  # what the model wrote for it, or nothing if it left the term's words out
     after: str
     article: slice | None  # a short word of `before`, which the model may choose anew to agree with the term
-    is_compound: bool = False  # whether `replaced` also translates a word beside the term
+    is_compound: bool = False  # whether `replaced` also translates another word
     forces_next_word: bool = False
 
     @property
@@ -138,16 +138,10 @@ def _replacing(draft: Draft, term: Term, first: int, last: int, earliest: int, s
         start, end = max(settled, start + other_term), _end(words[-1])
         return Forcing(term, f"{text[:start]}-", wanted, text[start:end], text[end:], None)
 
-    def share_of_neighbours(word: Word) -> float:
-        """Over the term's own share of the word's attention. Articles and the like do not count."""
-        beside = (draft.word_before(term.start), draft.word_after(term.end))
-        shares = [word.share(*each) for each in beside if draft.is_content_word(*each)]
-        return max(shares, default=0) / max(word.share(term.start, term.end), 1e-9)
-
     parts = [part for word in words for part in draft.hyphenated_parts(word)]
-    own = [part for part in parts if share_of_neighbours(part) < 1] if len(parts) > len(words) else []
+    own = [part for part in parts if draft.rival_share(part, term, 1) < 1] if len(parts) > len(words) else []
     is_compound = not own and any(
-        len(word.text) > LONGEST_ARTICLE and share_of_neighbours(word) >= COMPOUND for word in words
+        len(word.text) > LONGEST_ARTICLE and draft.rival_share(word, term, MIN_PART + 1) >= COMPOUND for word in words
     )
     start, end = (own or words)[0].offset, _end((own or words)[-1])
     article = _article(draft, earliest, first)
