@@ -260,7 +260,7 @@ def test_the_other_half_of_a_compound_is_kept_or_the_term_is_left_out_with_a_war
     model, _ = make(dictionary=WORDS | {"folder": "Ordnerhaus", "house": "Ordnerhaus"})
     patch, _ = answering(model, ["Das Ordnerhaus ist falsch."], [hypothesis])
     with patch:
-        assert model.translate(["The folder house is wrong."], glossary={"folder": "Mappe"}) == [expected]
+        assert model.translate(["The house of a folder is wrong."], glossary={"folder": "Mappe"}) == [expected]
     assert ("line 1: the term 'Mappe' is not used" in caplog.text) == ("Mappe" not in expected)
 
 
@@ -363,6 +363,8 @@ def test_t5_writes_around_a_term(t5):
         "The job queue is empty.": "Die Auftragswarteschlange ist leer.",
         "Your account password is wrong.": "Ihr Benutzerkonto-Passwort ist falsch.",
         "The backup folder is full.": "Der Datensicherungsordner ist voll.",
+        "The job is done.": "Der Auftrag ist erledigt.",
+        "I have a job.": "Ich habe einen Auftrag.",
         "Thread safety is important.": "Die Thread-Sicherheit ist wichtig.",
     }
     assert t5.translate(expected, glossary=terms) == list(expected.values())
