@@ -25,7 +25,13 @@ RACES = {
     "train_lora": ("training", ("t2t_jax", "peft")),
     "decode_fixed": ("decoding", ("t2t_jax", "ctranslate2")),
     "decode_text": ("decoding", ("t2t_jax", "t2t_jax_exact", "ctranslate2", "ctranslate2_int8", "transformers")),
-    "decode_t5": ("decoding", ("t2t_jax", "ctranslate2", "ctranslate2_int8", "transformers")),
+    "decode_t5": (
+        "decoding",
+        ("t2t_jax", "t2t_jax_float32", "t2t_jax_int8", "ctranslate2", "ctranslate2_int8", "transformers"),
+    ),
+    "sample_t5": ("decoding", ("t2t_jax", "ctranslate2", "ctranslate2_int8", "transformers")),
+    "score_t5": ("decoding", ("t2t_jax", "ctranslate2", "ctranslate2_int8")),
+    "gpu_decode": ("decoding", ("t2t_jax", "t2t_jax_exact", "ctranslate2_float16", "ctranslate2_int8", "transformers")),
     "gpu_base": ("training", ("pytorch_expert", "t2t_jax", "t2t_jax_cudnn")),
     "gpu_base_fast": ("training", ("t2t_jax", "t2t_jax_cudnn")),
     "gpu_big": ("training", ("pytorch_expert", "t2t_jax", "t2t_jax_cudnn")),
@@ -113,7 +119,8 @@ def describe(results: dict[str, Any]) -> str:
             line += ", compile {compile_seconds:.0f} s, peak {peak_host_mb:,} MB".format(**figures)
             line += f", {figures['matmul_share']:.0%} of the matmul rate" if "matmul_share" in figures else ""
             line += f", BLEU {figures['bleu']:.2f}" if "bleu" in figures else ""
-            lines.append(f"{work:13}{name:17}{line}")
+            line += f", batches of {figures['batch_size']}" if "batch_size" in figures else ""
+            lines.append(f"{work:13}{name:20}{line}")
     lines += [f"{key}: {ratio:.2f}" for key, ratio in results["ratios"].items()]
     if "first_translation_seconds" in results:
         lines.append(f"first translation: {results['first_translation_seconds']:.1f} s")
@@ -123,22 +130,28 @@ def describe(results: dict[str, Any]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="benchmarks/run", description=__doc__)
     parser.add_argument("--json", action="store_true")
-    parser.add_argument("--gpu", action="store_true", help="only base and big training in bfloat16, on one GPU")
+    parser.add_argument(
+        "--gpu", action="store_true", help="only the races for one GPU: training, and decoding in 16 bits"
+    )
     parser.add_argument("--only", nargs="+", choices=RACES)
     parser.add_argument("--without", nargs="+", default=[], metavar="CONTESTANT")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--data-dir", default=str(files.cache_folder() / "data"), help="where Multi30k is, or goes")
     parser.add_argument("--model", default="runs/multi30k", help="a Multi30k run, which is trained if it is not there")
     parser.add_argument("--t5", default="google-t5/t5-small", help="the checkpoint of decode_t5 and train_lora")
+    parser.add_argument("--gpu-model", metavar="MODEL", help="a base model for gpu_decode, in place of that one")
+    parser.add_argument("--batch-sizes", type=int, nargs="+", metavar="N", help="those that CTranslate2 tries")
     parser.add_argument("--langs", default="en-de", help="its languages")
     parser.add_argument("--newstest", nargs=2, metavar="FILE", help="its text, in place of sacreBLEU's newstest2014")
-    parser.add_argument("--every", type=int, default=4, metavar="N", help="it takes every Nth line")
+    parser.add_argument("--every", type=int, metavar="N", help="it takes every Nth line (default: 10, or 1 on a GPU)")
     parser.add_argument("--serve", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.serve:
         return serve(*args.serve, args)
 
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    from t2t_jax.devices.hardware import usable_cores
+
     works = args.only or [work for work in RACES if work.startswith("gpu") == args.gpu]
     if "decode_text" in works and not (Path(args.model) / "results.json").exists():
         train = "train", "multi30k", "--workdir", args.model, "--data-dir", args.data_dir
@@ -154,7 +167,7 @@ def main() -> None:
                 figures["matmul_share"] = figures["flops_per_token"] * figures["tokens_per_second"] / rate
             if name != "t2t_jax" and "t2t_jax" in contestants:
                 ratios[f"{work}_vs_{name}"] = contestants["t2t_jax"]["tokens_per_second"] / figures["tokens_per_second"]
-    results = {"device": f"{device} ({processor()})", "cores": os.cpu_count(), "matmul_flops": rate}
+    results = {"device": f"{device} ({processor()})", "cores": usable_cores(), "matmul_flops": rate}
     results |= {"races": races, "ratios": ratios}
     if "decode_text" in works:
         results["first_translation_seconds"] = first_translation(args.model)

@@ -72,7 +72,7 @@ def test_weights_go_to_the_devices_once_share_memory_there_and_follow_a_change(t
 
     loaded = t2t_jax.load(trained)
     scores = loaded.score(SOURCES, TARGETS)
-    assert buffers(loaded._network().params) == buffers(loaded.params)
+    assert buffers(loaded._network().members[0].params) == buffers(loaded.params)
     with monkeypatch.context() as patch:
         patch.delattr(jax, "device_put")
         assert loaded.score(SOURCES, TARGETS) == scores

@@ -1,5 +1,6 @@
 """The `t2t-jax` command. Nothing heavy is imported until the arguments have been read."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -12,6 +13,8 @@ from t2t_jax.cli.parser import make_parser
 from t2t_jax.cli.streams import check_destination
 
 PREPARE_DATA = ("prepare", "train", "sweep")  # the commands that start with the data step
+USE_A_MODEL = ("translate", "evaluate", "score", "parse", "attention")
+SEARCH = ("translate", "evaluate", "score", "parse", "train", "sweep")  # the commands whose searches are kept
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -26,10 +29,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     """
     args = make_parser().parse_args(argv)
     process.log_to_stderr(args)
+    if args.command in USE_A_MODEL:
+        process.share_gpu_memory()
     process.configure(needs_accelerator="device" in args, prepares_data=args.command in PREPARE_DATA)
     try:
         check_destination(args)
-        status = getattr(commands, f"run_{args.command}")(args)
+        with process.keeping_traces() if args.command in SEARCH else contextlib.nullcontext():
+            status = getattr(commands, f"run_{args.command}")(args)
         sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

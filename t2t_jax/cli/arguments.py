@@ -146,6 +146,11 @@ def add_search(parser: Parser) -> None:
     parser.add_argument(
         "--max-extra-length", type=int, metavar="N", help="limit the output to the source length plus N tokens"
     )
+    parser.add_argument(
+        "--precision",
+        choices=("float32", "bfloat16", "float16", "int8"),
+        help="the type of the search's matrix products (default: 16 bits where the processor is faster in them)",
+    )
 
 
 def add_generation(parser: Parser) -> None:

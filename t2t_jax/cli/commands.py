@@ -90,7 +90,7 @@ def _load(args: Namespace) -> "t2t_jax.Translator":
     from t2t_jax.devices.cluster import use_device
 
     use_device(args.device)
-    return t2t_jax.load(args.model, **_given(args, "ensemble"))
+    return t2t_jax.load(args.model, **_given(args, "ensemble", "precision"))
 
 
 def run_train(args: Namespace) -> None:

@@ -1,5 +1,7 @@
 """Settings of the whole process, which the command may make and the library may not."""
 
+import atexit
+import contextlib
 import ctypes
 import functools
 import gc
@@ -14,9 +16,11 @@ import tempfile
 import threading
 import time
 from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-from t2t_jax.base import files
+from t2t_jax.base import files, kept_traces
 from t2t_jax.cli.output import show, with_flags
 
 log = logging.getLogger(__name__)
@@ -63,6 +67,7 @@ def configure(needs_accelerator: bool, prepares_data: bool = False) -> None:
     if not needs_accelerator:  # a run may be holding it
         os.environ["JAX_PLATFORMS"] = "cpu"
     gc.set_threshold(100_000)  # importing and tracing make many small objects that live on
+    atexit.register(gc.freeze)  # and a last collection of them all would only delay the exit
     _quiet_failed_saves()
     _set_compile_cache(warn=needs_accelerator)
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -89,6 +94,20 @@ def _set_compile_cache(warn: bool) -> None:
             log.warning("compiled programs are not kept (%s); XDG_CACHE_HOME chooses another cache folder", error)
     else:
         os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
+
+
+def share_gpu_memory() -> None:
+    """Has JAX take a GPU's memory as it is needed, and not three quarters at once. Call it before JAX starts."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+@contextlib.contextmanager
+def keeping_traces() -> Iterator[None]:
+    """Keeps the traces of searches beside JAX's compiled programs, if those are kept on this machine."""
+    folder = os.environ.get("JAX_COMPILATION_CACHE_DIR")
+    is_kept = folder and "://" not in folder and os.environ.get("JAX_ENABLE_COMPILATION_CACHE") not in ("0", "false")
+    with kept_traces.keeping_in(Path(f"{folder}/traces") if is_kept else None):
+        yield
 
 
 def _quiet_failed_saves() -> None:

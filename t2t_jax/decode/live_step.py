@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from t2t_jax.base.batch import Tokens
-from t2t_jax.decode.decoders import without
+from t2t_jax.decode.network import Member, without
 from t2t_jax.kernels import log_slower_form
 from t2t_jax.model.attention import MultiHeadAttention
 from t2t_jax.model.cache import Cache, Places, slot_tokens
-from t2t_jax.model.transformer import Params, Transformer
+from t2t_jax.model.transformer import Transformer
 from t2t_jax.search.search import Decoder, LiveRows, Position
 
 
@@ -27,17 +27,18 @@ class LiveCache(NamedTuple):
     slots: Tokens  # what each stands for now
 
 
-def live_decoder(model: Transformer, params: Params, cache: Cache, absent_ids: tuple[int, ...]) -> Decoder:
+def live_decoder(member: Member, cache: Cache, absent_ids: tuple[int, ...]) -> Decoder:
     """A model as a `LiveSearch` sees it."""
 
     def step(state: LiveCache, previous: Array, position: Position, rows: LiveRows) -> tuple[Array, LiveCache]:
-        logits, state = step_live(model.bind({"params": params}), state, previous, position, rows)
+        with member.bound() as model:
+            logits, state = step_live(model, state, previous, position, rows)
         return without(absent_ids, logits), state
 
     def reorder(state: LiveCache, parents: Array) -> LiveCache:
         return state._replace(cache=state.cache.reorder(parents))
 
-    return Decoder(step, LiveCache(cache, slot_tokens(cache)), reorder)
+    return Decoder(step, LiveCache(cache, slot_tokens(cache)), reorder, _is_full)
 
 
 def step_live(
@@ -79,10 +80,21 @@ def can_step_live(model: Transformer) -> bool:
     return not own
 
 
+def _earlier_slots(state: LiveCache, position: Int[Array, "B 1"]) -> Bool[Array, "B W slots"]:
+    """Each hypothesis's slots from before this step. A sentence that has waited gives up those that it had claimed."""
+    return state.cache.ancestors & (state.slots.positions < position)[:, None]
+
+
+def _is_full(state: LiveCache, position: Position) -> Bool[Array, " B"]:
+    """Whether fewer than W slots are free."""
+    ancestors = _earlier_slots(state, jnp.reshape(position, (-1, 1)))
+    return (~ancestors.any(axis=1)).sum(axis=1) < ancestors.shape[1]
+
+
 def _claim_free_slots(state: LiveCache, position: Int[Array, "B 1"]) -> tuple[LiveCache, Int[Array, "B W"]]:
     """Gives the first W free slots to the W hypotheses, and says which they are."""
     cache, slots = state
-    ancestors = cache.ancestors & (slots.positions < position)[:, None]  # a sentence that has waited claims again
+    ancestors = _earlier_slots(state, position)
     is_free = ~ancestors.any(axis=1, keepdims=True)
     beams = jnp.arange(ancestors.shape[1])[:, None]
     is_own = is_free & (jnp.cumsum(is_free, axis=2) == beams + 1)

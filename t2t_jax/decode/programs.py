@@ -1,29 +1,30 @@
-"""The compiled programs that search, sample and score, on all of this host's devices."""
+"""The two programs of a search: one encodes a queue of sentences, and the other searches for their outputs."""
 
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh
+from jax import export
 from jaxtyping import Array, Float, Int
 
 from t2t_jax.base.batch import Tokens
 from t2t_jax.base.errors import InputError
 from t2t_jax.config import DecodeConfig
-from t2t_jax.decode.decoders import Models, cache_width, cast_once, members, model_decoder, without
 from t2t_jax.decode.live_step import can_step_live, live_decoder
-from t2t_jax.devices import parallel
+from t2t_jax.decode.network import Member, Network, cache_width, model_decoder
 from t2t_jax.model.cache import Cache
-from t2t_jax.model.transformer import Params, Transformer
-from t2t_jax.search.beam import Beams, BeamSearch, length_penalty, power_penalty
+from t2t_jax.search.beam import BeamSearch, length_penalty, power_penalty
 from t2t_jax.search.fast import FastSearch, LiveSearch, drops_hypotheses
 from t2t_jax.search.pool import Outcome, PoolShape, search_queue
-from t2t_jax.search.sampling import sample
-from t2t_jax.search.search import Constraint, Decoder, Hypotheses, combine, mean_of_probabilities
+from t2t_jax.search.sampling import Sampler
+from t2t_jax.search.search import Constraint, Decoder, Progress, combine
+
+export.register_namedtuple_serialization(Outcome, serialized_name="t2t_jax.Outcome")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,11 +52,12 @@ class Sampling:
 
 @dataclasses.dataclass(frozen=True)
 class Search:
-    """All that the devices need to know of a search. A program is compiled for each value."""
+    """All that the devices need to know of a search. A program is compiled for each value, but see `Knobs`."""
 
     decode: DecodeConfig
     eos_id: int
     banned_ids: tuple[int, ...] = ()
+    avoided_id: int = -1  # one more that is banned, for a second attempt
     wildcard_ids: tuple[int, ...] = ()  # those that may come where a prefix has a `WILDCARD`
     constraint: Constraint | None = None
     nbest: int = 1  # how many hypotheses come back for each sentence
@@ -76,28 +78,18 @@ class Search:
         return self.nbest if self.sampling else self.decode.beam_size
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Network:
-    """A model or an ensemble, with its weights on every device of a mesh. A program is compiled for all but those."""
+class Knobs(NamedTuple):
+    """The settings of a `Search` that reach its program as arrays, so that other values need no compiling."""
 
-    models: Models = dataclasses.field(metadata={"static": True})
-    params: Params
-    mesh: Mesh = dataclasses.field(metadata={"static": True})
-    absent_ids: tuple[int, ...] = dataclasses.field(default=(), metadata={"static": True})  # left out of the softmax
-
-    def members(self) -> list[tuple[Transformer, Params]]:
-        return members(self.models, self.params)
-
-    def ready_to_search(self) -> "Network":
-        params = tuple(cast_once(model, weights) for model, weights in self.members())
-        return dataclasses.replace(self, params=params if isinstance(self.models, tuple) else params[0])
+    alpha: Float[Array, " devices"]
+    avoided_id: Int[Array, " devices"]
 
 
 class Rows(NamedTuple):
-    """The sentences for a search, one to a row. Rows of padding come last on each device."""
+    """The sentences of a queue, one to a row. Rows of padding come last on each device."""
 
     source: Tokens
+    starts: Int[Array, " B"]  # where each source is in the encoder's output
     seeds: Int[Array, " B"]  # for sampling
     line_numbers: Int[Array, " B"]  # for sampling
     places_in_line: Int[Array, " B"]  # for sampling
@@ -106,91 +98,117 @@ class Rows(NamedTuple):
     prefix: Int[Array, "B _"] | None  # padded with -1
 
 
-class _Encoded(NamedTuple):
-    rows: Rows
-    caches: tuple[Cache, ...]  # one for each model, with no room for steps yet
+Encoded = tuple[Float[Array, "tokens D"], ...]  # each model's encoding of packed rows, laid end to end
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def compiled_search(search: Search, pool: PoolShape, network: Network, queue: Rows, alpha: float) -> Outcome:
-    """Each device works through its own rows of the queue, with a pool of its own.
+def encode_program(rows_at_once: int, network: Network, source: Tokens) -> Encoded:
+    """Encodes packed rows, a few at a time, up to the first ones that are only padding."""
 
-    `alpha` takes the place of the search's, so that one program serves all values.
-    """
+    def on_one_device(network: Network, source: Tokens) -> Encoded:
+        @jax.jit  # so that it is traced once
+        def encode(first: Array) -> Encoded:
+            rows = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, first, rows_at_once), source)
+            return tuple(jax.lax.collapse(_encode(member, rows), 0, 2) for member in network.members)
 
-    def on_one_device(network: Network, queue: Rows) -> Outcome:
-        encode = jax.jit(functools.partial(_encode, search, network))  # so that it is traced once
-        first_group = jax.tree.map(lambda x: x[: pool.slots], queue)
-        decoder = _decoder(search, network, encode(first_group), pool.room)  # of which only the functions are used
-        beam_search = _beam_search(search, network, decoder, queue, alpha)
+        def encode_next(turn: Array, encoded: Encoded) -> Encoded:
+            first = turn.astype(jnp.int32) * rows_at_once
+            write = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=first * length, axis=0)
+            return tuple(map(write, encoded, encode(first)))
 
-        def start(encoded: _Encoded) -> Beams:
-            state = _decoder(search, network, encoded, beam_search.state_size(pool.room)).state
-            return beam_search.start(state, _limits(search, encoded.rows), encoded.rows.prefix, encoded.rows.floors)
+        rows, length = source.ids.shape
+        empty = tuple(jnp.zeros((rows * length, *x.shape[1:]), x.dtype) for x in encode(jnp.int32(0)))
+        return jax.lax.fori_loop(0, source.segments[::rows_at_once, 0].sum(), encode_next, empty)
 
-        return search_queue(beam_search, pool, queue, queue.source.segments[:, 0].sum(), encode, start)
-
-    return _on_each_device(on_one_device, network.ready_to_search(), queue)
-
-
-def _encode(search: Search, network: Network, rows: Rows) -> _Encoded:
-    caches = (
-        model.bind({"params": weights}).start(rows.source, 0, cache_width(search.width))
-        for model, weights in network.members()
-    )
-    return _Encoded(rows, tuple(caches))
+    return network.on_each_device(on_one_device, source)
 
 
-def _decoder(search: Search, network: Network, encoded: _Encoded, room: int) -> Decoder:
-    """All the models and any constraint as one decoder, with room for this many steps."""
-    one_decoder = live_decoder if _steps_live(search, network) else functools.partial(model_decoder, width=search.width)
-    decoder = combine(
-        [
-            one_decoder(model, weights, cache.grow(room), absent_ids=network.absent_ids)
-            for (model, weights), cache in zip(network.members(), encoded.caches, strict=True)
-        ]
-    )
+def _encode(member: Member, source: Tokens) -> Float[Array, "B S D"]:
+    with member.bound() as model:
+        return model.encode(source)
+
+
+def search_program(
+    settings: tuple[Search, PoolShape], network: Network, queue: Rows, encoded: Encoded, knobs: Knobs
+) -> Outcome:
+    """Each device works through its own rows of the queue, with a pool of its own."""
+    search, pool = settings
+
+    def on_one_device(network: Network, queue: Rows, encoded: Encoded, knobs: Knobs) -> Outcome:
+        @jax.jit  # so that it is traced once
+        def start_caches(rows: Rows) -> tuple[Cache, ...]:
+            members = zip(network.members, encoded, strict=True)
+            return tuple(_start_cache(*each, rows, cache_width(search.width)) for each in members)
+
+        def decoder_for(rows: Rows) -> Decoder:
+            return _decoder(search, network, rows, [cache.grow(pool.cache_steps) for cache in start_caches(rows)])
+
+        def start(rows: Rows) -> Progress:
+            last = _keys(rows) if search.sampling else rows.floors
+            return stepwise.start(decoder_for(rows).state, _limits(search, rows), rows.prefix, last)
+
+        decoder = decoder_for(jax.tree.map(lambda x: x[: pool.refill], queue))  # of which only the functions are used
+        stepwise = _stepwise_search(search, decoder, queue, knobs)
+        return search_queue(stepwise, pool, queue, queue.source.segments[:, 0].sum(), start)
+
+    return network.on_each_device(on_one_device, queue, encoded, knobs)
+
+
+def _start_cache(member: Member, encoded: Float[Array, "tokens D"], rows: Rows, width: int) -> Cache:
+    """The model's own `start`, whose call of `encode` is answered from the queue's encoding."""
+
+    def already_encoded(method: Callable[..., Any], args: Any, kwargs: Any, call: nn.module.InterceptorContext) -> Any:
+        if call.method_name == "encode" and not call.module.path:
+            return encoded[rows.starts[:, None] + rows.source.positions]
+        return method(*args, **kwargs)
+
+    with member.bound() as model, nn.intercept_methods(already_encoded):
+        return model.start(rows.source, 0, width)
+
+
+def _decoder(search: Search, network: Network, rows: Rows, caches: list[Cache]) -> Decoder:
+    """All the models and any constraint as one decoder."""
+    one_decoder = live_decoder if steps_live(search, network) else functools.partial(model_decoder, width=search.width)
+    members = zip(network.members, caches, strict=True)
+    decoder = combine([one_decoder(member, cache, absent_ids=network.absent_ids) for member, cache in members])
     if search.constraint is None:
         return decoder
-    return search.constraint.apply(decoder, encoded.rows.word_counts[:, None].repeat(search.width, axis=1))
+    return search.constraint.apply(decoder, rows.word_counts[:, None].repeat(search.width, axis=1))
 
 
-def _steps_live(search: Search, network: Network) -> bool:
+def steps_live(search: Search, network: Network) -> bool:
     """Whether the models are to compute only the hypotheses that a fast search keeps."""
     if search.decode.search != "fast" or search.sampling or search.constraint:
         return False
     suits_beam = drops_hypotheses(search.width, search.nbest) and cache_width(search.width) == search.width
-    return suits_beam and all(can_step_live(model) for model, _ in network.members())
+    return suits_beam and all(can_step_live(member.model) for member in network.members)
 
 
-def _beam_search(search: Search, network: Network, decoder: Decoder, rows: Rows, alpha: float) -> BeamSearch:
+def _stepwise_search(search: Search, decoder: Decoder, rows: Rows, knobs: Knobs) -> BeamSearch | Sampler:
+    decode, padded_prefix = search.decode, 0 if rows.prefix is None else rows.prefix.shape[1]
     settings: dict[str, Any] = {
-        **_output_rules(search, rows),
         "step": decoder.step,
-        "reorder": decoder.reorder,
-        "beam_size": search.decode.beam_size,
-        "alpha": alpha,
-        "penalty": length_penalty if search.decode.length_penalty == "paper" else power_penalty,
-        "nbest": search.nbest,
-        "forced_length": search.forced_length,
-        "early_stopping": search.decode.early_stopping,
-    }
-    if _steps_live(search, network):
-        return LiveSearch(**settings)
-    return FastSearch(**settings) if search.decode.search == "fast" else BeamSearch(**settings)
-
-
-def _output_rules(search: Search, rows: Rows) -> dict[str, Any]:
-    """The arguments that beam search and sampling share."""
-    padded_prefix = 0 if rows.prefix is None else rows.prefix.shape[1]
-    return {
         "max_length": search.longest_output(rows.source.ids.shape[1], padded_prefix),
-        "min_length": max(1 + search.forced_length, search.decode.min_length - 1),
-        "no_repeat_ngram": search.decode.no_repeat_ngram,
+        "min_length": max(1 + search.forced_length, decode.min_length - 1),
+        "no_repeat_ngram": decode.no_repeat_ngram,
         "eos_id": search.eos_id,
-        "banned_ids": search.banned_ids,
+        "banned_ids": jnp.append(jnp.array(search.banned_ids, jnp.int32), knobs.avoided_id),
         "wildcard_ids": search.wildcard_ids,
     }
+    if draws := search.sampling:
+        settings |= {"temperature": draws.temperature, "top_k": draws.top_k, "top_p": draws.top_p}
+        return Sampler(**settings, num_samples=search.nbest)
+    settings |= {
+        "reorder": decoder.reorder,
+        "beam_size": decode.beam_size,
+        "alpha": knobs.alpha[0],
+        "penalty": length_penalty if decode.length_penalty == "paper" else power_penalty,
+        "nbest": search.nbest,
+        "forced_length": search.forced_length,
+        "early_stopping": decode.early_stopping,
+    }
+    if decoder.is_full:
+        return LiveSearch(**settings, state_is_full=decoder.is_full)
+    return FastSearch(**settings) if decode.search == "fast" else BeamSearch(**settings)
 
 
 def _limits(search: Search, rows: Rows) -> Int[Array, " B"]:
@@ -202,88 +220,11 @@ def _limits(search: Search, rows: Rows) -> Int[Array, " B"]:
     return limits if rows.prefix is None else limits + (rows.prefix >= 0).sum(axis=1)
 
 
-def _on_each_device(function: Callable[..., Any], network: Network, *rows: Any) -> Any:
-    specs = (parallel.REPLICATED, *[parallel.ROWS] * len(rows))
-    mapped = jax.shard_map(function, mesh=network.mesh, in_specs=specs, out_specs=parallel.ROWS, check_vma=False)
-    return mapped(network, *rows)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def compiled_sample(search: Search, network: Network, rows: Rows) -> Hypotheses:
-    """Each device draws for its own rows."""
-    sampling = search.sampling
-    assert sampling is not None
-
-    def on_one_device(network: Network, rows: Rows) -> Hypotheses:
-        rules = _output_rules(search, rows)
-        decoder = _decoder(search, network, _encode(search, network, rows), rules["max_length"])
-        keys = jax.vmap(_sentence_key)(rows.seeds, rows.line_numbers, rows.places_in_line)
-        return sample(
-            decoder.step,
-            decoder.state,
-            _limits(search, rows),
-            keys,
-            num_samples=search.nbest,
-            temperature=sampling.temperature,
-            top_k=sampling.top_k,
-            top_p=sampling.top_p,
-            prefix=rows.prefix,
-            **rules,
-        )
-
-    return _on_each_device(on_one_device, network.ready_to_search(), rows)
-
-
-def _sentence_key(seed: Array, line_number: Array, place_in_line: Array) -> Array:
+def _keys(rows: Rows) -> Array:
     """A line's first sentence takes the line's own key, so that it is drawn as it would be alone."""
-    key = jax.random.fold_in(jax.random.key(seed), line_number)
-    return jnp.where(place_in_line == 0, key, jax.random.fold_in(key, -place_in_line))
 
+    def sentence_key(seed: Array, line_number: Array, place_in_line: Array) -> Array:
+        key = jax.random.fold_in(jax.random.key(seed), line_number)
+        return jnp.where(place_in_line == 0, key, jax.random.fold_in(key, -place_in_line))
 
-@jax.jit
-def compiled_score(network: Network, source: Tokens, target: Tokens) -> Float[Array, " B"]:
-    """log P(target | source) for each row."""
-
-    def on_one_device(network: Network, source: Tokens, target: Tokens) -> Array:
-        logits = [model.apply({"params": weights}, source, target) for model, weights in network.members()]
-        return jnp.sum(_token_log_probs(logits, network.absent_ids, target), axis=-1, where=target.segments > 0)
-
-    return _on_each_device(on_one_device, network, source, target)
-
-
-def _token_log_probs(logits: Sequence[Any], absent_ids: tuple[int, ...], target: Tokens) -> Float[Array, "B T"]:
-    """The log-probability of each target token, given each model's logits."""
-    log_probs = jax.nn.log_softmax(mean_of_probabilities([without(absent_ids, each) for each in logits]))
-    return jnp.take_along_axis(log_probs, target.ids[..., None], axis=-1)[..., 0]
-
-
-class Details(NamedTuple):
-    log_probs: Float[Array, "*B T"]
-    attention: Float[Array, "*B T S"]  # how much each target token has to do with each source token
-
-
-@jax.jit
-def compiled_details(network: Network, source: Tokens, target: Tokens) -> Details:
-    """Scores each token, and records the attention that word alignments are read from."""
-
-    def on_one_device(network: Network, source: Tokens, target: Tokens) -> Details:
-        logits, attention = [], []
-        for model, weights in network.members():
-            output, recorded = model.apply({"params": weights}, source, target, mutable="intermediates")
-            logits.append(output)
-            attention.append(_aligning_attention(recorded.get("intermediates", {}), model.config.decoder_layers))
-        return Details(_token_log_probs(logits, network.absent_ids, target), jnp.mean(jnp.stack(attention), axis=0))
-
-    return _on_each_device(on_one_device, network, source, target)
-
-
-def _aligning_attention(recorded: dict, layers: int) -> Float[Array, "B T S"]:
-    """The mean over the heads of the cross attention in the last layer but one. The first layer's aligns badly."""
-    layer = layers - 2 if layers > 2 else layers - 1
-    try:
-        (weights,) = recorded[f"decoder_{layer}"]["cross_attention"]["weights"]
-    except KeyError:
-        raise InputError(
-            "word alignments need cross attention that records its weights, as the stock one does"
-        ) from None
-    return weights.mean(axis=1)
+    return jax.vmap(sentence_key)(rows.seeds, rows.line_numbers, rows.places_in_line)

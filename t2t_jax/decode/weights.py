@@ -7,6 +7,7 @@ import flax
 import jax
 from jax.sharding import Mesh
 
+from t2t_jax.decode.precision import Matrices, rounded_matrices
 from t2t_jax.devices import parallel
 from t2t_jax.model.transformer import Params
 
@@ -22,6 +23,7 @@ class DeviceWeights:
         self.held: Params = flax.core.unfreeze(params)  # in dicts of our own, since `plain` changes them
         self._replicas: Params = None
         self._replicated: list[jax.Array] = []  # the arrays that those are copies of
+        self._matrices: dict[str | None, Matrices] = {}  # made from those too, for the latest type of products
 
     def plain(self) -> Params:
         """JAX arrays that are tied to no device and no mesh, unless they were given so."""
@@ -37,7 +39,17 @@ class DeviceWeights:
         if len(arrays) != len(self._replicated) or not all(map(operator.is_, arrays, self._replicated)):
             with parallel.outside_callers_mesh():
                 self._replicas, self._replicated = jax.device_put(params, parallel.replicated(mesh)), arrays
+            self._matrices = {}
         return self._replicas
+
+    def matrices(self, mesh: Mesh, products: str | None) -> Matrices:
+        """`rounded_matrices`, on every device of `mesh`."""
+        replicas = self.replicas(mesh)
+        if (matrices := self._matrices.get(products)) is None:
+            with parallel.outside_callers_mesh():
+                matrices = jax.device_put(rounded_matrices(replicas, products), parallel.replicated(mesh))
+            self._matrices = {products: matrices}
+        return matrices
 
     def __reduce__(self) -> tuple[Any, ...]:
         return DeviceWeights, (jax.device_get(self.held),)

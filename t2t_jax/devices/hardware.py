@@ -1,9 +1,12 @@
 """What the devices can do: their number types, their peak speed and their memory."""
 
 import contextlib
+import functools
+import os
 import resource
 import sys
 import time
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -140,6 +143,30 @@ def training_dtype(device: Device) -> str:
 def training_compiler_options(device: Device) -> dict[str, Any]:
     """On a GPU, products are left to cuBLAS. The kernels that XLA would write instead are slower to make and to run."""
     return {"xla_gpu_enable_triton_gemm": False} if device.platform == "gpu" else {}
+
+
+def search_compiler_options(device: Device) -> dict[str, Any]:
+    """On a GPU, a search's loops run as CUDA graphs, so that no step waits for the host."""
+    if device.platform != "gpu":
+        return {}
+    return {"xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE"}
+
+
+def usable_cores() -> int:
+    """Slurm or a container may allow a process fewer cores than the machine has."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def cpu_stores_bfloat16() -> bool:
+    """Before JAX 0.12, a CPU converts a whole bfloat16 array to float32 and back in order to change a part of it."""
+    return jax.__version_info__ >= (0, 12)
+
+
+@functools.cache
+def cpu_is_faster_in_bfloat16() -> bool:
+    """Whether it has instructions for such products, and JAX makes good use of them."""
+    info = Path("/proc/cpuinfo")
+    return cpu_stores_bfloat16() and info.exists() and "avx512_bf16" in info.read_text()
 
 
 def compute_dtype(config: ModelConfig) -> jnp.dtype:

@@ -13,7 +13,7 @@ from t2t_jax.base.batch import Tokens
 from t2t_jax.config import ModelConfig
 from t2t_jax.kernels import log_slower_form
 from t2t_jax.kernels.attention import fused_attention
-from t2t_jax.kernels.products import einsum, precision
+from t2t_jax.kernels.products import einsum
 from t2t_jax.model.dense import Dense, apply_together
 from t2t_jax.model.dropout import Dropout
 
@@ -52,7 +52,7 @@ def scaled_dot_product_attention(
     if mask is not None and mask.dtype != bool:
         raise TypeError(f"mask must be boolean (true where a query may attend), not {mask.dtype}")
     d_k = queries.shape[-1]
-    scores = einsum("...td,...sd->...ts", queries, keys, jnp.float32) * d_k**-0.5
+    scores = einsum("...td,...ds->...ts", queries, keys.mT, jnp.float32) * d_k**-0.5
     if bias is not None:
         scores += bias
     if mask is not None:
@@ -61,7 +61,7 @@ def scaled_dot_product_attention(
     weights = jax.nn.softmax(scores)
     if on_weights is not None:
         weights = on_weights(weights)
-    return jnp.matmul(weights.astype(values.dtype), values, precision=precision(values.dtype))
+    return einsum("...ts,...sd->...td", weights.astype(values.dtype), values, jnp.float32).astype(values.dtype)
 
 
 class Memory(NamedTuple):

@@ -217,6 +217,11 @@ def _trace_shapes(model: Transformer) -> Params:
     return jax.eval_shape(lambda: init_params(model, jax.random.key(0)))
 
 
-@functools.lru_cache(maxsize=32)  # a run asks many times, and tracing takes a second
+@functools.lru_cache(maxsize=32)  # a run asks many times
 def _stock_shapes(config: ModelConfig, vocab_size: int) -> Params:
-    return _trace_shapes(Transformer(config, vocab_size))
+    """The layers of a stack are alike, and tracing one is quicker than tracing all."""
+    shallow = config.model_copy(update={"num_layers": 1, "num_decoder_layers": 1})
+    shapes = _trace_shapes(Transformer(shallow, vocab_size))
+    for stack, depth in ("encoder", config.num_layers), ("decoder", config.decoder_layers):
+        shapes |= {f"{stack}_{layer}": shapes[f"{stack}_0"] for layer in range(depth)}
+    return shapes

@@ -15,11 +15,11 @@ from t2t_jax.search.search import (
     ReorderFn,
     State,
     StepFn,
+    StepwiseSearch,
     check_limits,
     check_logits,
     filled,
     gather_beams,
-    restrict,
 )
 from t2t_jax.search.top_k import Extensions, best_extensions_by_block
 
@@ -99,7 +99,7 @@ def beam_search(
         reorder=reorder,
     )
     state = jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, np.ndarray) else x, state)
-    return search.run(state, limits, prefix)
+    return search.finish(search.start(state, limits, prefix))
 
 
 class Beams(NamedTuple):
@@ -117,39 +117,18 @@ class Beams(NamedTuple):
     ended: Int[Array, " B"]  # how many hypotheses have ended
 
 
-@dataclasses.dataclass(frozen=True)
-class BeamSearch:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BeamSearch(StepwiseSearch):
     """The settings of a search, which `beam_search` describes, and its steps."""
 
-    step: StepFn
-    max_length: int
-    eos_id: int
     beam_size: int = 4
     alpha: float = 0.6
     nbest: int = 1
     penalty: Callable[[Array, float], Array] = length_penalty
-    min_length: int = 0
-    banned_ids: Sequence[int] = ()
-    wildcard_ids: Sequence[int] = ()
-    no_repeat_ngram: int = 0
     forced_length: int = 0  # Scores leave out this many tokens of the prefix: a model cannot guess its target language.
     early_stopping: bool = False  # transformers' rule: a row is done once W of its best extensions have ended
     reorder: ReorderFn = gather_beams
     select: Callable[[Array, Array, int], Extensions] = best_extensions_by_block
-
-    def run(self, model_state: State, limits: Int[Array, " B"], prefix: Int[Array, "B _"] | None = None) -> Hypotheses:
-        """Advances until every row is done."""
-
-        def goes_on(loop: tuple[Array, Beams]) -> Array:
-            _, beams = loop
-            return ~beams.done.all()
-
-        def advance(loop: tuple[Array, Beams]) -> tuple[Array, Beams]:
-            position, beams = loop
-            return position + 1, self.advance(position, beams)
-
-        _, beams = jax.lax.while_loop(goes_on, advance, (jnp.int32(0), self.start(model_state, limits, prefix)))
-        return beams.finished
 
     def start(
         self, model_state: State, limits: Int[Array, " B"], prefix: Int[Array, "B _"] | None, floors: Array | int = 0
@@ -184,14 +163,6 @@ class BeamSearch:
         beams, parents = self.choose(position, beams, best)
         return beams._replace(model_state=self.reorder(model_state, parents))
 
-    def takes_step(self, beams: Beams) -> Bool[Array, " B"]:
-        """The rows that `advance` can take one step further."""
-        return ~beams.done
-
-    def state_size(self, room: int) -> int:
-        """How many steps of W hypotheses the model's state must hold, for searches of up to `room` steps."""
-        return room
-
     def last_tokens(self, position: Position, beams: Beams) -> Int[Array, "B W"]:
         """Each hypothesis's token before `position`, which at the start is 0."""
         return jnp.sum(beams.ids, axis=2, where=jnp.arange(self.max_length) == jnp.reshape(position - 1, (-1, 1, 1)))
@@ -205,10 +176,6 @@ class BeamSearch:
         offsets = beams.log_probs - jax.nn.logsumexp(logits, axis=-1)  # plus a logit: an extension's log P
         logits = self.restrict(logits, position, beams.prefix, beams.ids)
         return self.select(logits, offsets, 1 if self.beam_size == 1 else 2 * self.beam_size), model_state
-
-    def restrict(self, logits: Array, position: Position, prefix: Array | None, written: Array) -> Array:
-        rules = self.eos_id, self.min_length, self.banned_ids, prefix, self.wildcard_ids
-        return restrict(logits, position, *rules, written, self.no_repeat_ngram)
 
     def choose(self, position: Position, beams: Beams, best: Extensions) -> tuple[Beams, Int[Array, "B W"]]:
         """Sorts the extensions into finished and live ones. Also returns the parent of each live one."""
@@ -235,15 +202,26 @@ class BeamSearch:
         log_probs, live = jax.lax.top_k(jnp.where(ends, -jnp.inf, best.log_probs), self.beam_size)
         ids, parents = gather_beams((ids, best.parents), live)
 
-        beams = beams._replace(forced_log_prob=forced, ended=beams.ended + competes.sum(axis=1))
-        can_improve = self.best_hope(log_probs[:, 0] - forced, length[:, 0], beams.limits) > finished.scores[:, -1]
-        if self.early_stopping:
-            can_improve &= beams.ended < self.beam_size
-        return beams._replace(ids=ids, log_probs=log_probs, finished=finished, done=beams.done | ~can_improve), parents
+        # An overflow in the model must not pass for the end of the search.
+        is_broken = jnp.isnan(best.log_probs).any(axis=1, keepdims=True) & ~beams.done[:, None]
+        finished = finished._replace(scores=jnp.where(is_broken, jnp.nan, finished.scores))
 
-    def best_hope(self, log_prob: Float[Array, " B"], length: Array, limits: Int[Array, " B"]) -> Float[Array, " B"]:
+        beams = beams._replace(ids=ids, log_probs=log_probs, finished=finished, forced_log_prob=forced)
+        beams = beams._replace(ended=beams.ended + competes.sum(axis=1))
+        goes_on = self.can_win(position, beams)[:, 0]
+        if self.early_stopping:
+            goes_on &= beams.ended < self.beam_size
+        return beams._replace(done=beams.done | ~goes_on), parents
+
+    def can_win(self, position: Position, beams: Beams) -> Bool[Array, "B W"]:
+        """Whether each live hypothesis, whose last token is at `position`, may yet displace a finished one."""
+        log_probs = beams.log_probs - beams.forced_log_prob[:, None]
+        hope = self.best_hope(log_probs, jnp.reshape(position + 1, (-1, 1)), beams.limits[:, None])
+        return hope > beams.finished.scores[:, -1:]
+
+    def best_hope(self, log_probs: Float[Array, "B W"], length: Array, limits: Array) -> Float[Array, "B W"]:
         """The best score that a live hypothesis of this length can still reach.
 
         Its log-probability can only fall, and whatever its length now, the penalty is largest at the limit.
         """
-        return log_prob / self.penalty(limits, self.alpha)
+        return log_probs / self.penalty(limits, self.alpha)

@@ -1,6 +1,6 @@
-"""Runs a beam search, exact or fast, over many sentences, with no row waiting for the longest.
+"""Runs a search over many sentences, with no row waiting for the longest.
 
-A pool has a fixed number of slots, each with one sentence's beam at a position of its own. When a search ends,
+A pool has a fixed number of slots, each with one sentence at a position of its own. When a sentence's search ends,
 the next sentence in the queue takes its slot. So one small program serves a queue of any length.
 """
 
@@ -11,14 +11,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from t2t_jax.search.beam import Beams, BeamSearch
-from t2t_jax.search.search import Hypotheses, State
+from t2t_jax.search.search import Hypotheses, Progress, State, StepwiseSearch
 
 
 class PoolShape(NamedTuple):
-    slots: int  # the sentences that are searched at once, and that are encoded at once
-    refill: int  # how many take their slots at once, which must divide `slots`
-    room: int  # the steps that a slot's state has room for
+    slots: int  # the sentences that are searched at once
+    refill: int  # how many new sentences enter at once
+    cache_steps: int  # the model's state for one sentence holds this many steps of W hypotheses
 
 
 class Outcome(NamedTuple):
@@ -29,77 +28,58 @@ class Outcome(NamedTuple):
 
 
 class _Pool(NamedTuple):
-    beams: Beams
+    progress: Progress
     positions: Int[Array, " B"]
-    sentences: Int[Array, " B"]  # each slot's place in the queue
-
-
-class _Progress(NamedTuple):
-    pool: _Pool
-    outcome: Outcome
+    sentences: Int[Array, " B"]  # each slot's index in the queue
 
 
 def search_queue(
-    search: BeamSearch,
-    shape: PoolShape,
-    queue: State,
-    count: Int[Array, ""],
-    encode: Callable[[State], State],
-    start: Callable[[State], Beams],
+    search: StepwiseSearch, shape: PoolShape, queue: State, count: Int[Array, ""], start: Callable[[State], Progress]
 ) -> Outcome:
     """Searches for the first `count` sentences of a queue.
 
     Args:
         search: Its `step` gets a position for each row.
         shape: The pool's sizes.
-        queue: Arrays with a row for each of Q sentences, where Q is a multiple of the slots.
+        queue: Arrays with a row for each of Q sentences, where Q is a multiple of `shape.refill`.
         count: How many of them are real. `start` must give the others a limit of 0.
-        encode: From some rows of `queue` to what is worked out once for each sentence.
-        start: From some rows of `encode`'s result to their beams before the first step.
+        start: From some rows of `queue` to their search's state before the first step.
     """
     capacity = len(jax.tree.leaves(queue)[0])
 
     def is_free(pool: _Pool) -> Bool[Array, " B"]:
-        return pool.beams.done | (pool.positions == shape.room)
+        return pool.progress.done | search.is_full(pool.progress, pool.positions, shape.cache_steps)
 
     def advance(pool: _Pool) -> _Pool:
         """A slot that is free, or that has to wait, stays as it is."""
-        moves = search.takes_step(pool.beams._replace(done=is_free(pool)))
-        new = search.advance(jnp.minimum(pool.positions, shape.room - 1), pool.beams._replace(done=~moves))
-        beams = _where(moves, new._replace(model_state=None), pool.beams._replace(model_state=None))
-        return _Pool(beams._replace(model_state=new.model_state), pool.positions + moves, pool.sentences)
+        moves = search.takes_step(pool.progress._replace(done=is_free(pool)))
+        new = search.advance(pool.positions, pool.progress._replace(done=~moves))
+        progress = _where(moves, new._replace(model_state=None), pool.progress._replace(model_state=None))
+        return _Pool(progress._replace(model_state=new.model_state), pool.positions + moves, pool.sentences)
 
-    def admit(pool: _Pool, encoded: State, first: Array) -> _Pool:
+    def admit(pool: _Pool, first: Array) -> _Pool:
         sentences = first + jnp.arange(shape.refill)
-        newcomers = _Pool(start(encoded), jnp.zeros_like(sentences), sentences)
+        newcomers = _Pool(start(_rows(queue, first, shape.refill)), jnp.zeros_like(sentences), sentences)
         (slots,) = jnp.nonzero(is_free(pool), size=shape.refill)
         return jax.tree.map(lambda old, new: old.at[slots].set(new, unique_indices=True), pool, newcomers)
 
-    def search_group(group: Array, progress: _Progress) -> _Progress:
-        group_start = group * shape.slots
-        encoded = encode(_rows(queue, group_start, shape.slots))
+    def refill_and_advance(turn: Array, state: tuple[_Pool, Outcome]) -> tuple[_Pool, Outcome]:
+        pool, outcome = state
+        first = turn * shape.refill
+        wanted = jnp.where(first + shape.refill < count, shape.refill, shape.slots)  # in the end, all of them
+        pool = jax.lax.while_loop(lambda pool: is_free(pool).sum() < wanted, advance, admit(pool, first))
+        # What is written for a search that is still under way is overwritten when it has ended.
+        found = Outcome(pool.progress.finished, outgrew_pool=~pool.progress.done)
+        return pool, jax.tree.map(lambda old, new: old.at[pool.sentences].set(new), outcome, found)
 
-        def refill_and_advance(turn: Array, progress: _Progress) -> _Progress:
-            first = group_start + turn * shape.refill
-            pool = admit(progress.pool, _rows(encoded, first - group_start, shape.refill), first)
-            wanted = jnp.where(first + shape.refill < count, shape.refill, shape.slots)  # in the end, all of them
-            pool = jax.lax.while_loop(lambda pool: is_free(pool).sum() < wanted, advance, pool)
-            # What is written for a search that is still under way is overwritten when it has ended.
-            found = Outcome(pool.beams.finished, outgrew_pool=~pool.beams.done)
-            outcome = jax.tree.map(lambda old, new: old.at[pool.sentences].set(new), progress.outcome, found)
-            return _Progress(pool, outcome)
-
-        turns = _divide_up(jnp.minimum(count - group_start, shape.slots), shape.refill)
-        return jax.lax.fori_loop(0, turns, refill_and_advance, progress)
-
-    shapes = jax.eval_shape(lambda: start(encode(_rows(queue, 0, shape.slots))))
+    shapes = jax.eval_shape(start, _rows(queue, 0, shape.refill))
     empty = _zeros(shapes, shape.slots)._replace(done=jnp.ones(shape.slots, bool))
     nowhere = jnp.full(shape.slots, capacity)  # JAX drops what is written past an array's end
-    progress = _Progress(
-        _Pool(empty, positions=jnp.zeros_like(nowhere), sentences=nowhere),
-        Outcome(_zeros(shapes.finished, capacity), outgrew_pool=jnp.zeros(capacity, bool)),
-    )
-    return jax.lax.fori_loop(0, _divide_up(count, shape.slots), search_group, progress).outcome
+    pool = _Pool(empty, positions=jnp.zeros_like(nowhere), sentences=nowhere)
+    outcome = Outcome(_zeros(shapes.finished, capacity), outgrew_pool=jnp.zeros(capacity, bool))
+    turns = (count + shape.refill - 1) // shape.refill
+    _, outcome = jax.lax.fori_loop(0, turns, refill_and_advance, (pool, outcome))
+    return outcome
 
 
 def _rows(tree: State, first: Array | int, count: int) -> State:
@@ -112,7 +92,3 @@ def _where(condition: Bool[Array, " B"], one: State, other: State) -> State:
 
 def _zeros(shapes: State, rows: int) -> State:
     return jax.tree.map(lambda x: jnp.zeros((rows, *x.shape[1:]), x.dtype), shapes)
-
-
-def _divide_up(dividend: Array, divisor: int) -> Array:
-    return (dividend + divisor - 1) // divisor

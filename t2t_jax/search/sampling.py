@@ -1,37 +1,26 @@
 """Seeded sampling."""
 
+import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, UInt
 
-from t2t_jax.search.search import Hypotheses, State, StepFn, check_limits, check_logits, filled, restrict
+from t2t_jax.search.search import (
+    Hypotheses,
+    Position,
+    State,
+    StepFn,
+    StepwiseSearch,
+    check_limits,
+    check_logits,
+    filled,
+)
+from t2t_jax.search.top_k import in_blocks
 
-
-class _Draws(NamedTuple):
-    """The state of W draws for each of B rows."""
-
-    position: Int[Array, ""]
-    model_state: State
-    previous: Int[Array, "B W"]
-    ids: Int[Array, "B W T"]
-    lengths: Int[Array, "B W"]
-    log_probs: Float[Array, "B W"]
-    live: Bool[Array, "B W"]
-
-
-def truncate(logits: Float[Array, "... V"], top_k: int | None, top_p: float) -> Float[Array, "... V"]:
-    """Keeps the `top_k` likeliest tokens, and of those the fewest whose share reaches `top_p`."""
-    if top_k is None and top_p == 1:
-        return logits
-    vocab_size = logits.shape[-1]
-    best, _ = jax.lax.top_k(logits, min(top_k or vocab_size, vocab_size))
-    if top_p < 1:
-        shares = jax.nn.softmax(best)
-        best = jnp.where(jnp.cumsum(shares, axis=-1) - shares < top_p, best, jnp.inf)
-    return jnp.where(logits >= best.min(axis=-1, keepdims=True), logits, -jnp.inf)
+PROBABILITY_BITS = 30  # A float32 from 0 to 1 uses no higher bit.
 
 
 def sample(
@@ -73,40 +62,115 @@ def sample(
         key = jax.random.wrap_key_data(key)
     if key.ndim == 0:
         key = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.zeros_like(limits) + jnp.arange(limits.shape[0]))
-    limits = jnp.minimum(limits, max_length)
+    sampler = Sampler(
+        step=step,
+        max_length=max_length,
+        eos_id=eos_id,
+        num_samples=num_samples,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_length=min_length,
+        banned_ids=banned_ids,
+        wildcard_ids=wildcard_ids,
+        no_repeat_ngram=no_repeat_ngram,
+        key_type=jax.random.key_impl(key),
+    )
+    return sampler.finish(sampler.start(state, limits, prefix, key))
 
-    def advance(draws: _Draws) -> _Draws:
-        position, live = draws.position, draws.live
-        logits, model_state = step(draws.model_state, draws.previous, position)
+
+class Draws(NamedTuple):
+    """The state of W draws for each of B rows."""
+
+    model_state: State
+    key_data: UInt[Array, "B _"]
+    previous: Int[Array, "B W"]
+    finished: Hypotheses  # as far as they have been drawn
+    live: Bool[Array, "B W"]
+    done: Bool[Array, " B"]
+    limits: Int[Array, " B"]
+    prefix: Int[Array, "B _"] | None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sampler(StepwiseSearch):
+    """The settings that `sample` describes, and its steps."""
+
+    num_samples: int = 1
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float = 1.0
+    key_type: Any = None  # the generator that the keys are for, if not JAX's default
+
+    def start(
+        self, model_state: State, limits: Int[Array, " B"], prefix: Int[Array, "B _"] | None, keys: Array
+    ) -> Draws:
+        limits = jnp.minimum(limits, self.max_length)
+        zeros = filled(limits, (self.num_samples,), 0, jnp.int32)
+        ids = filled(limits, (self.num_samples, self.max_length), 0, jnp.int32)
+        return Draws(
+            model_state=model_state,
+            key_data=jax.random.key_data(keys),
+            previous=zeros,
+            finished=Hypotheses(ids, zeros, zeros.astype(jnp.float32), zeros.astype(jnp.float32)),
+            live=zeros < limits[:, None],
+            done=limits <= 0,
+            limits=limits,
+            prefix=prefix,
+        )
+
+    def advance(self, position: Position, draws: Draws) -> Draws:
+        logits, model_state = self.step(draws.model_state, draws.previous, position)
         check_logits(logits, draws.previous)
         logits = logits.astype(jnp.float32)
-        allowed = restrict(
-            logits, position, eos_id, min_length, banned_ids, prefix, wildcard_ids, draws.ids, no_repeat_ngram
-        )
-        allowed = truncate(allowed / temperature, top_k, top_p)
-        # The largest of logit plus Gumbel noise is a draw from the softmax.
-        noise = jax.vmap(lambda key: jax.random.gumbel(jax.random.fold_in(key, position), logits.shape[1:]))(key)
-        tokens = jnp.argmax(allowed + noise, axis=-1).astype(jnp.int32)
-        log_prob = jnp.take_along_axis(jax.nn.log_softmax(logits), tokens[..., None], axis=-1)[..., 0]
-        return _Draws(
-            position=position + 1,
-            model_state=model_state,
-            previous=tokens,
-            ids=jnp.where(live[..., None] & (jnp.arange(max_length) == position), tokens[..., None], draws.ids),
-            lengths=draws.lengths + live,
-            log_probs=draws.log_probs + jnp.where(live, log_prob, 0),
-            live=live & (tokens != eos_id) & (position + 1 < limits[:, None]),
+        allowed = self.restrict(logits, position, draws.prefix, draws.finished.ids)
+        allowed = truncate(allowed / self.temperature, self.top_k, self.top_p)
+        positions = jnp.zeros_like(draws.limits) + position
+        keys = jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(draws.key_data, impl=self.key_type), positions)
+        tokens = jax.vmap(_draw)(keys, allowed)
+
+        log_prob = jnp.take_along_axis(logits, tokens[..., None], axis=-1)[..., 0] - jax.nn.logsumexp(logits, axis=-1)
+        log_probs = draws.finished.log_probs + jnp.where(draws.live, log_prob, 0)
+        is_written = draws.live[..., None] & (jnp.arange(self.max_length) == positions[:, None, None])
+        ids = jnp.where(is_written, tokens[..., None], draws.finished.ids)
+        finished = Hypotheses(ids, draws.finished.lengths + draws.live, log_probs, scores=log_probs)
+        live = draws.live & (tokens != self.eos_id) & (positions + 1 < draws.limits)[:, None]
+        return draws._replace(
+            model_state=model_state, previous=tokens, finished=finished, live=live, done=~live.any(axis=1)
         )
 
-    zeros = filled(limits, (num_samples,), 0, jnp.int32)
-    start = _Draws(
-        position=jnp.int32(0),
-        model_state=state,
-        previous=zeros,
-        ids=filled(limits, (num_samples, max_length), 0, jnp.int32),
-        lengths=zeros,
-        log_probs=zeros.astype(jnp.float32),
-        live=zeros < limits[:, None],
-    )
-    end = jax.lax.while_loop(lambda draws: draws.live.any(), advance, start)
-    return Hypotheses(end.ids, end.lengths, end.log_probs, scores=end.log_probs)
+
+def _draw(key: Array, logits: Float[Array, "W V"]) -> Int[Array, " W"]:
+    """Draws a block of ids and then an id in it, which takes far fewer random numbers than one for each id."""
+    block_key, id_key = jax.random.split(key)
+    blocks = in_blocks(logits)
+    numbers = jax.random.categorical(block_key, jax.nn.logsumexp(blocks, axis=-1))
+    block = jnp.take_along_axis(blocks, numbers[:, None, None], axis=1)[:, 0]
+    return (numbers * blocks.shape[-1] + jax.random.categorical(id_key, block)).astype(jnp.int32)
+
+
+def truncate(logits: Float[Array, "... V"], top_k: int | None, top_p: float) -> Float[Array, "... V"]:
+    """Keeps the `top_k` likeliest tokens, and of those the fewest whose share reaches `top_p`."""
+    if top_k is not None and top_k < logits.shape[-1]:
+        best, _ = jax.lax.top_k(logits, top_k)
+        logits = jnp.where(logits >= best[..., -1:], logits, -jnp.inf)
+    if top_p < 1:
+        shares = jax.nn.softmax(logits)
+        logits = jnp.where(shares >= _smallest_share_kept(shares, top_p), logits, -jnp.inf)
+    return logits
+
+
+def _smallest_share_kept(shares: Float[Array, "... V"], top_p: float) -> Float[Array, "... 1"]:
+    """The highest threshold at which the shares that reach it add up to `top_p`.
+
+    Sorting the vocabulary would take longer than the model's step. Positive floats are ordered as their bits are, so
+    the threshold is found one bit at a time.
+    """
+
+    def try_bit(count: Array, bits: Array) -> Array:
+        higher = bits | jnp.int32(1 << (PROBABILITY_BITS - 1)) >> count.astype(jnp.int32)
+        kept = shares.sum(axis=-1, keepdims=True, where=shares >= higher.view(jnp.float32))
+        return jnp.where(kept >= top_p, higher, bits)
+
+    no_bits = jnp.zeros_like(shares[..., :1], jnp.int32)
+    return jax.lax.fori_loop(jnp.int32(0), PROBABILITY_BITS, try_bit, no_bits).view(jnp.float32)

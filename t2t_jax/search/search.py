@@ -1,5 +1,7 @@
 """What a search needs of a model, what it gives back, and the steps that all searches share."""
 
+import abc
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -13,6 +15,7 @@ from jaxtyping import Array, Bool, Float, Int
 WILDCARD = -2  # in a prefix, which is padded with -1: any one of `wildcard_ids`
 State = Any  # a tree of arrays, each with a leading axis of B
 Position = Int[Array, ""] | Int[Array, " B"]  # one for all rows, except in a pool, where each has its own
+Progress = Any  # a search's own state: a NamedTuple of such trees, with `model_state`, `finished` and `done`
 StepFn = Callable[[State, Int[Array, "B W"], Position], tuple[Float[Array, "B W V"], State]]
 """From (state, previous tokens, position) to (logits, state). The previous tokens at position 0 are zeros."""
 ReorderFn = Callable[[State, Int[Array, "B W"]], State]
@@ -63,6 +66,7 @@ class Decoder(NamedTuple):
     step: Callable[..., tuple[Array, State]]  # a `StepFn`, or for a `LiveSearch` a `StepLiveFn`
     state: State  # before the first step
     reorder: ReorderFn
+    is_full: Callable[[State, Position], Bool[Array, " B"]] | None = None  # for a `LiveSearch`
 
 
 class Constraint(Protocol):
@@ -86,7 +90,9 @@ def combine(decoders: Sequence[Decoder]) -> Decoder:
     def reorder(states: State, parents: Array) -> State:
         return tuple(decoder.reorder(state, parents) for decoder, state in zip(decoders, states, strict=True))
 
-    return Decoder(step, tuple(decoder.state for decoder in decoders), reorder)
+    first_is_full = decoders[0].is_full  # All the states fill alike.
+    is_full = first_is_full and (lambda states, position: first_is_full(states[0], position))
+    return Decoder(step, tuple(decoder.state for decoder in decoders), reorder, is_full)
 
 
 def mean_of_probabilities(logits: Sequence[Float[Array, "... V"]]) -> Float[Array, "... V"]:
@@ -106,33 +112,73 @@ def gather_beams(state: State, parents: Int[Array, "B W"]) -> State:
     return jax.tree.map(take, state)
 
 
-def restrict(
-    logits: Float[Array, "B W V"],
-    position: Position,
-    eos_id: int,
-    min_length: int,
-    banned_ids: Sequence[int],
-    prefix: Int[Array, "B _"] | None,
-    wildcard_ids: Sequence[int],
-    written: Int[Array, "B W T"],
-    no_repeat_ngram: int,
-) -> Float[Array, "B W V"]:
-    """Sets the logits of tokens that may not come next to -inf. `written` has the tokens so far."""
-    ids, position = jnp.arange(logits.shape[-1]), jnp.reshape(position, (-1, 1, 1))
-    restricted = logits
-    if min_length or len(banned_ids):  # adding only zeros would still copy the logits
-        ends_too_early = (ids == eos_id) & (position < min_length)
-        restricted = logits + jnp.where(np.isin(np.arange(logits.shape[-1]), banned_ids) | ends_too_early, -jnp.inf, 0)
-    if 0 < no_repeat_ngram <= written.shape[-1]:
-        restricted = _without_repeats(restricted, written, position, no_repeat_ngram)
-    if prefix is None or prefix.shape[1] == 0:
-        return restricted
-    is_next = jnp.arange(prefix.shape[1]) == position
-    if len(wildcard_ids):
-        at_wildcard = (is_next & (prefix[:, None, :] == WILDCARD)).any(axis=-1, keepdims=True)
-        restricted = jnp.where(at_wildcard & ~np.isin(np.arange(logits.shape[-1]), wildcard_ids), -jnp.inf, restricted)
-    forced_id = jnp.where(is_next, prefix[:, None, :], -1).max(axis=-1, keepdims=True)
-    return jnp.where(forced_id >= 0, jnp.where(ids == forced_id, logits, -jnp.inf), restricted)
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StepwiseSearch(abc.ABC):
+    """What beam search and sampling share: a model's step, and the rules for its output that `beam_search` lists."""
+
+    step: StepFn
+    max_length: int
+    eos_id: int
+    min_length: int = 0
+    banned_ids: Sequence[int] | Int[Array, " _"] = ()
+    wildcard_ids: Sequence[int] = ()
+    no_repeat_ngram: int = 0
+
+    @abc.abstractmethod
+    def advance(self, position: Position, progress: Progress, /) -> Progress:
+        """Chooses the tokens at `position`."""
+
+    def finish(self, progress: Progress) -> Hypotheses:
+        """Advances from the start until every row is done."""
+
+        def goes_on(loop: tuple[Array, Progress]) -> Array:
+            _, progress = loop
+            return ~progress.done.all()
+
+        def advance(loop: tuple[Array, Progress]) -> tuple[Array, Progress]:
+            position, progress = loop
+            return position + 1, self.advance(position, progress)
+
+        _, progress = jax.lax.while_loop(goes_on, advance, (jnp.int32(0), progress))
+        return progress.finished
+
+    def takes_step(self, progress: Progress) -> Bool[Array, " B"]:
+        """The rows that `advance` can take one step further."""
+        return ~progress.done
+
+    def is_full(self, progress: Progress, position: Position, cache_steps: int) -> Bool[Array, " B"]:
+        """The rows in which a model's state for `cache_steps` steps cannot hold the step at `position`."""
+        return position >= cache_steps
+
+    def restrict(
+        self,
+        logits: Float[Array, "B W V"],
+        position: Position,
+        prefix: Int[Array, "B _"] | None,
+        written: Int[Array, "B W T"],
+    ) -> Float[Array, "B W V"]:
+        """Sets the logits of tokens that may not come next to -inf. `written` has the tokens so far."""
+        ids, position = jnp.arange(logits.shape[-1]), jnp.reshape(position, (-1, 1, 1))
+        restricted = logits
+        if self.min_length or len(self.banned_ids):  # adding only zeros would still copy the logits
+            ends_too_early = (ids == self.eos_id) & (position < self.min_length)
+            restricted = logits + jnp.where(_is_one_of(self.banned_ids, len(ids)) | ends_too_early, -jnp.inf, 0)
+        if 0 < self.no_repeat_ngram <= written.shape[-1]:
+            restricted = _without_repeats(restricted, written, position, self.no_repeat_ngram)
+        if prefix is None or prefix.shape[1] == 0:
+            return restricted
+        is_next = jnp.arange(prefix.shape[1]) == position
+        if len(self.wildcard_ids):
+            at_wildcard = (is_next & (prefix[:, None, :] == WILDCARD)).any(axis=-1, keepdims=True)
+            restricted = jnp.where(at_wildcard & ~_is_one_of(self.wildcard_ids, len(ids)), -jnp.inf, restricted)
+        forced_id = jnp.where(is_next, prefix[:, None, :], -1).max(axis=-1, keepdims=True)
+        return jnp.where(forced_id >= 0, jnp.where(ids == forced_id, logits, -jnp.inf), restricted)
+
+
+def _is_one_of(ids: Sequence[int] | Array, vocab_size: int) -> Bool[Array, " V"]:
+    """Ids that are outside the vocabulary are ignored."""
+    indices = ids if isinstance(ids, jax.Array) else np.asarray(ids, np.int32)
+    return jnp.zeros(vocab_size, bool).at[indices].set(True, mode="drop", wrap_negative_indices=False)
 
 
 def _without_repeats(

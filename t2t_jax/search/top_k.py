@@ -29,7 +29,7 @@ def best_extensions(logits: Float[Array, "B W V"], offsets: Float[Array, "B W"],
 
 def best_extensions_by_block(logits: Float[Array, "B W V"], offsets: Float[Array, "B W"], count: int) -> Extensions:
     """`best_extensions`, sorting only the `count` blocks with the highest maxima, in which the best must lie."""
-    blocks = _in_blocks(logits)
+    blocks = in_blocks(logits)
     sentences, _, blocks_a_beam, size = blocks.shape
 
     def take(parents: Array, numbers: Array) -> Array:
@@ -39,15 +39,15 @@ def best_extensions_by_block(logits: Float[Array, "B W V"], offsets: Float[Array
 
 
 def best_extensions_of_rows(
-    logits: Float[Array, "N V"], row_of: Int[Array, "B W"], offsets: Float[Array, "B W"], count: int
+    logits: Float[Array, "V N"], row_of: Int[Array, "B W"], offsets: Float[Array, "B W"], count: int
 ) -> Extensions:
-    """The same, where `row_of` says which row of `logits` each hypothesis has."""
-    blocks = _in_blocks(logits)
+    """The same for logits with a column for each computed row. `row_of` says which one each hypothesis has."""
+    blocks = in_blocks(logits, axis=0)
 
     def take(parents: Array, numbers: Array) -> Array:
-        return blocks[gather_beams(row_of, parents), numbers]
+        return blocks[numbers, :, gather_beams(row_of, parents)]
 
-    return _best_of_blocks(blocks.max(axis=-1)[row_of], take, offsets, count)
+    return _best_of_blocks(blocks.max(axis=1).T[row_of], take, offsets, count)
 
 
 def _best_of_blocks(
@@ -65,11 +65,14 @@ def _best_of_blocks(
     return Extensions(log_probs, parents, tokens=block_numbers * size + picks % size)
 
 
-def _in_blocks(logits: Float[Array, "... V"]) -> Float[Array, "... blocks size"]:
-    *rows, vocab_size = logits.shape
+def in_blocks(logits: Array, axis: int = -1) -> Array:
+    """Cuts the vocabulary's axis into two: blocks, and the ids in a block. The last block is padded with -inf."""
+    axis %= logits.ndim
+    vocab_size = logits.shape[axis]
     size = _block_size(vocab_size)
-    padded = jnp.pad(logits, [*((0, 0) for _ in rows), (0, -vocab_size % size)], constant_values=-jnp.inf)
-    return padded.reshape(*rows, -1, size)
+    padding = [(0, -vocab_size % size if each == axis else 0) for each in range(logits.ndim)]
+    padded = jnp.pad(logits, padding, constant_values=-jnp.inf)
+    return padded.reshape(*logits.shape[:axis], -1, size, *logits.shape[axis + 1 :])
 
 
 def _block_size(vocab_size: int) -> int:

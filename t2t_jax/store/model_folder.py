@@ -1,5 +1,6 @@
 """A model folder: `config.json`, `model.safetensors` and the vocabulary."""
 
+import concurrent.futures
 from pathlib import Path
 from typing import NamedTuple
 
@@ -53,10 +54,19 @@ def read_model(folder: Path, model: ModelMaker | None = None) -> Trained:
     stored = files.read_json(folder / CONFIG, "config", "vocabulary", "weights")
     config = restore_config(stored["config"], folder / CONFIG)
     vocabulary = load_vocabulary(folder, stored["vocabulary"])
-    files.check(folder / WEIGHTS, stored["weights"])
-    params = unflatten_dict(read_tensors(folder / WEIGHTS), sep="/")
+    params = _read_weights(folder / WEIGHTS, stored["weights"])
     check_params(params, build_model(config.model, len(vocabulary), model), folder / WEIGHTS)
     return Trained(config, vocabulary, params)
+
+
+def _read_weights(file: Path, digest: str) -> Params:
+    """The hash is checked meanwhile, and its error takes the place of the reader's."""
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        check = thread.submit(files.check, file, digest)
+        try:
+            return unflatten_dict(read_tensors(file), sep="/")
+        finally:
+            check.result()
 
 
 def check_params(params: Params, model: Transformer, where: files.PathLike) -> None:

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,9 +12,9 @@ import numpy as np
 from t2t_jax.base.clean import clean
 from t2t_jax.base.errors import InputError
 from t2t_jax.data.vocab import SPACE, Vocabulary
-from t2t_jax.decode import batching
+from t2t_jax.decode import batching, scoring
 from t2t_jax.decode.batching import Request
-from t2t_jax.decode.programs import Network, compiled_details
+from t2t_jax.decode.network import Network
 from t2t_jax.search.search import WILDCARD, Hypotheses
 from t2t_jax.text.alignment import Attention, Stretch, join_links, link_words, token_places
 from t2t_jax.text.masking import Masker
@@ -31,7 +31,8 @@ _BROKEN_CHARACTER = re.compile(" ?\ufffd{1,3}$")  # each of its bytes is decoded
 class Model(NamedTuple):
     """A model, and how it is to be used."""
 
-    network: Network
+    network: Network  # in the search's precision
+    scorer: Network  # in full precision
     vocabulary: Vocabulary
     plan: SearchPlan
 
@@ -56,23 +57,23 @@ class Chunk(NamedTuple):
 
 def translate_segments(model: Model, segments: Sequence[Segment]) -> list[Result]:
     """The result for each segment, which the model sees as it is written."""
-    network, vocabulary, plan = model
+    network, scorer, vocabulary, plan = model
     chunks = _cut(model, segments)
     requests = _as_requests(segments, chunks, plan.seed, vocabulary)
-    found = _search(network, vocabulary, plan, requests)
-    # From here on, each chunk has its candidates as text, whichever search found them.
-    results = [
-        _as_text(row, chunk, request.line_number, vocabulary, plan)
-        for row, chunk, request in zip(found, chunks, requests, strict=True)
-    ]
+    # Each output is turned into text while the devices go on with the others.
+    as_text = {
+        index: _as_text(found, chunks[index], requests[index].line_number, vocabulary, plan)
+        for index, found in _search(network, vocabulary, plan, requests)
+    }
+    results = [as_text[index] for index in range(len(chunks))]
     if plan.details:
-        results = _with_details(network, vocabulary, chunks, results)
+        results = _with_details(scorer, vocabulary, chunks, results)
     return _join(segments, chunks, results)
 
 
 def _cut(model: Model, segments: Sequence[Segment]) -> list[Chunk]:
     """One chunk for a segment that fits the model, several for a longer one, and none for a blank one."""
-    _, vocabulary, plan = model
+    vocabulary, plan = model.vocabulary, model.plan
     chunks = []
     encoded_segments = vocabulary.encode([segment.tagged() for segment in segments])
     for index, (segment, ids) in enumerate(zip(segments, encoded_segments, strict=True)):
@@ -131,21 +132,28 @@ def _prefix(segment: Segment, vocabulary: Vocabulary) -> list[int] | None:
 
 def _search(
     network: Network, vocabulary: Vocabulary, plan: SearchPlan, requests: Sequence[Request]
-) -> list[Hypotheses]:
-    """Searches, and again with more room where the limit has cut sound output short, such as a script in bytes."""
+) -> Iterator[tuple[int, Hypotheses]]:
+    """Each request's index and hypotheses, in any order.
+
+    Where the length limit has cut sound output short, such as a script in bytes, it is searched with a higher one.
+    """
     search, eos_id = plan.search, vocabulary.eos_id
     if any(request.prefix and WILDCARD in request.prefix for request in requests):
         word_starts = [token for token, piece in enumerate(vocabulary.pieces) if piece.startswith(SPACE)]
         may_end = not any(WILDCARD in request.prefix[:-1] for request in requests if request.prefix)
         search = dataclasses.replace(search, wildcard_ids=(*[eos_id] * may_end, *word_starts))
-    found = batching.search_ids(network, search, requests)
-    if plan.more_room and (again := [index for index, row in enumerate(found) if _needs_room(_first(row), eos_id)]):
+    cut_short: list[tuple[int, Hypotheses]] = []
+    for index, found in batching.search_ids(network, search, requests):
+        if plan.more_room and _needs_room(_first(found), eos_id):
+            cut_short.append((index, found))
+        else:
+            yield index, found
+    if cut_short:
         decode = search.decode.model_copy(update={"max_extra_length": plan.more_room})
-        longer = batching.search_ids(network, dataclasses.replace(search, decode=decode), [requests[i] for i in again])
-        for index, row in zip(again, longer, strict=True):
-            if eos_id in _first(row):
-                found[index] = row
-    return found
+        again = [requests[index] for index, _ in cut_short]
+        for number, longer in batching.search_ids(network, dataclasses.replace(search, decode=decode), again):
+            index, found = cut_short[number]
+            yield index, longer if eos_id in _first(longer) else found
 
 
 def _first(found: Hypotheses) -> list[int]:
@@ -188,7 +196,7 @@ def _with_details(
     """Fills in each token's log-probability and the word alignment, from one more pass over every hypothesis."""
     sources = [chunk.ids for chunk, result in zip(chunks, results, strict=True) for _ in result.nbest]
     targets = [hypothesis.ids for result in results for hypothesis in result.nbest]
-    passes = iter(batching.run_on_pairs(compiled_details, network, sources, targets))
+    passes = iter(scoring.details(network, sources, targets))
 
     def detailed(chunk: Chunk, hypothesis: DetailedTranslation) -> DetailedTranslation:
         found, length = next(passes), len(hypothesis.ids)
@@ -234,20 +242,20 @@ def _join_one(segment: Segment, sources: Sequence[str], results: Sequence[Result
 
 def attend(model: Model, sources: Sequence[Segment], targets: Sequence[str]) -> list[Attention]:
     """The attention between each source, which must fit the model, and its translation."""
-    network, vocabulary, _ = model
+    vocabulary = model.vocabulary
     source_ids = vocabulary.encode([source.tagged() for source in sources])
     target_ids, lead = vocabulary.encode_targets(targets, [each.tagged() for each in sources]), vocabulary.forced_length
     try:
-        passes = batching.run_on_pairs(compiled_details, network, source_ids, target_ids)
+        passes = scoring.attention(model.scorer, source_ids, target_ids)
     except InputError:  # A custom model need not record its attention.
         return [Attention.in_order(source.text, target) for source, target in zip(sources, targets, strict=True)]
     found = []
-    for source, ids, target, (*written, _), details in zip(
+    for source, ids, target, (*written, _), weights in zip(
         sources, source_ids, targets, target_ids, passes, strict=True
     ):
         own = _own_tokens(ids, source.tags, vocabulary)
         places = token_places(ids[own], source.text, vocabulary), token_places(written[lead:], target, vocabulary)
-        found.append(Attention(details.attention[lead : len(written), own].astype(np.float32), *places))
+        found.append(Attention(weights[lead : len(written), own].astype(np.float32), *places))
     return found
 
 

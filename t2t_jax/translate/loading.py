@@ -1,14 +1,17 @@
 """The ways to get a `Translator` from files: one model, a mean of checkpoints, an import, or an ensemble."""
 
-import dataclasses
 import os
 from collections.abc import Sequence
 from typing import NoReturn
 
+from jax.sharding import Mesh
+
 from t2t_jax.base import files
 from t2t_jax.base.errors import InputError
 from t2t_jax.base.languages import same_direction
-from t2t_jax.decode.programs import Network
+from t2t_jax.decode.network import Member
+from t2t_jax.decode.precision import Precision, check_precision
+from t2t_jax.decode.programs import Search
 from t2t_jax.model.custom import ModelMaker, build_model, check_parts
 from t2t_jax.store.loading import load_average, load_model
 from t2t_jax.store.model_folder import Trained
@@ -17,7 +20,11 @@ from t2t_jax.translate.translator import Translator
 
 
 def load(
-    folder: files.PathLike, *, model: ModelMaker | None = None, ensemble: Sequence[files.PathLike] = ()
+    folder: files.PathLike,
+    *,
+    model: ModelMaker | None = None,
+    ensemble: Sequence[files.PathLike] = (),
+    precision: Precision | None = None,
 ) -> Translator:
     """Opens a trained model.
 
@@ -26,14 +33,17 @@ def load(
             finished model or else its best checkpoint if it selects, or its latest.
         model: For a custom model, what was given to `train`. One with other parts is refused.
         ensemble: Further models with its vocabulary, each given as `folder` is. Their probabilities are averaged.
+        precision: The type of a search's matrix products: "float32", "bfloat16", "float16" or "int8". By default it
+            is a 16-bit type where the processor is faster in one. `score` and the weights are not affected.
 
     Returns:
         The model, ready to translate.
     """
     if isinstance(ensemble, str | os.PathLike):
         raise TypeError("ensemble must be a list of folders, not one folder")
+    check_precision(precision)
     folders = [folder, *ensemble]
-    members = [_as_trained(load_model(files.path(each), model), model, each) for each in folders]
+    members = [_as_trained(load_model(files.path(each), model), model, each, precision) for each in folders]
     return Ensemble(members, names=[str(each) for each in folders]) if len(members) > 1 else members[0]
 
 
@@ -51,10 +61,12 @@ def average(workdir: files.PathLike, last: int = 5, *, model: ModelMaker | None 
     return _as_trained(load_average(WorkFolder(workdir), last, model), model, workdir)
 
 
-def _as_trained(trained: Trained, model: ModelMaker | None, name: files.PathLike) -> Translator:
+def _as_trained(
+    trained: Trained, model: ModelMaker | None, name: files.PathLike, precision: Precision | None = None
+) -> Translator:
     """Weights often fit a model with other parts, and would give nonsense in it."""
     check_parts(trained.config.model, build_model(trained.config.model, len(trained.vocabulary), model), str(name))
-    return Translator(*trained, model)
+    return Translator(*trained, model, precision=precision)
 
 
 def import_model(
@@ -101,7 +113,7 @@ class Ensemble(Translator):
                     raise InputError(f"{name} cannot be in an ensemble with {earlier_name}: {difference}")
         first = members[0]
         max_length = min(member.config.data.max_length for member in members)
-        super().__init__(first.config, first.vocabulary, first._weights.held, first.model)
+        super().__init__(first.config, first.vocabulary, first._weights.held, first.model, precision=first.precision)
         self._weights = first._weights
         self.config = self.config.replace({"data.max_length": max_length})
         self.members = tuple(members)
@@ -114,10 +126,8 @@ class Ensemble(Translator):
         """Refuses, since an export holds one model."""
         raise InputError("an ensemble cannot be exported, since an export holds one model; export each of its models")
 
-    def _network(self) -> Network:
-        networks = [member._network() for member in self.members]
-        models = tuple(member.model for member in self.members)
-        return dataclasses.replace(networks[0], models=models, params=tuple(each.params for each in networks))
+    def _members(self, mesh: Mesh, search: Search | None) -> tuple[Member, ...]:
+        return tuple(member for each in self.members for member in each._members(mesh, search))
 
 
 def _difference(one: Translator, other: Translator) -> str | None:

@@ -144,7 +144,7 @@ class SearchPlan:
         """The plan for a second search. With a forced term, no hypothesis is dropped before it has met the term."""
         search = self.search
         if banned_id is not None:
-            search = dataclasses.replace(search, banned_ids=(*search.banned_ids, banned_id))
+            search = dataclasses.replace(search, avoided_id=banned_id)
         if forces_terms and not (search.sampling or self.kept_by_mbr):
             search = dataclasses.replace(search, nbest=max(search.nbest, min(2, search.width)))
         return dataclasses.replace(self, search=search)

@@ -6,13 +6,16 @@ from typing import Any, Unpack
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from t2t_jax.base import files
 from t2t_jax.base.errors import InputError
 from t2t_jax.config import Config
 from t2t_jax.data.vocab import Vocabulary
-from t2t_jax.decode.batching import run_on_pairs
-from t2t_jax.decode.programs import Network, compiled_score
+from t2t_jax.decode.network import Member, Network
+from t2t_jax.decode.precision import Precision, check_precision, number_types
+from t2t_jax.decode.programs import Search
+from t2t_jax.decode.scoring import log_probabilities
 from t2t_jax.decode.weights import DeviceWeights
 from t2t_jax.devices import parallel
 from t2t_jax.model.custom import ModelMaker, build_model, check_parts, describe_variant
@@ -49,13 +52,24 @@ class Translator:
         vocabulary: Its vocabulary.
         params: Its weights, which must suit the other two.
         model: For a custom model, as in `train`.
+        precision: As in `load`.
 
     Attributes:
         model: The `Transformer` that `params` belong to.
         params: The weights, as a nested dict of JAX arrays that are tied to no device and no mesh.
     """
 
-    def __init__(self, config: Config, vocabulary: Vocabulary, params: Params, model: ModelMaker | None = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        vocabulary: Vocabulary,
+        params: Params,
+        model: ModelMaker | None = None,
+        *,
+        precision: Precision | None = None,
+    ) -> None:
+        check_precision(precision)
+        self.precision = precision
         self.model = build_model(config.model, len(vocabulary), model)
         if config.model.custom:
             check_parts(config.model, self.model, "params")
@@ -167,7 +181,7 @@ class Translator:
         for name, sentences in (("source", sources), ("target", targets)):
             for number, ids in enumerate(sentences, 1):
                 self._check_ids(ids, f"{name} {number}")
-        return [float(score) for score in run_on_pairs(compiled_score, self._network(), sources, targets)]
+        return [float(each.sum()) for each in log_probabilities(self._network(), sources, targets)]
 
     def _check_ids(self, sentence: Sequence[int], name: str) -> None:
         ids = np.asarray(sentence)
@@ -178,9 +192,18 @@ class Translator:
         if len(wrong := ids[(ids < 0) | (ids >= len(self.vocabulary))]):
             raise InputError(f"{name} has the id {wrong[0]}, but the vocabulary's are 0 to {len(self.vocabulary) - 1}")
 
-    def _network(self) -> Network:
+    def _network(self, search: Search | None = None) -> Network:
+        """The model as this search computes it. Without a search it has its full precision, as scores do."""
         mesh = parallel.make_mesh(jax.local_devices())
-        return Network(self.model, self._weights.replicas(mesh), mesh, self.vocabulary.absent_ids)
+        return Network(self._members(mesh, search), mesh, self.vocabulary.absent_ids)
+
+    def _members(self, mesh: Mesh, search: Search | None) -> tuple[Member, ...]:
+        params, config, device = self._weights.replicas(mesh), self.model.config, mesh.devices[0]
+        if search is None:
+            return (Member(self.model, params),)
+        types = number_types(config, device, self.precision, is_exact=search.decode.search == "exact")
+        model = self.model.clone(config=config.model_copy(update={"dtype": types.activations}))
+        return (Member(model, params, self._weights.matrices(mesh, types.products), types.cache),)
 
 
 def search_lines(translator: Translator, plan: SearchPlan, sentences: Iterable[str]) -> list[list[Any]]:
@@ -195,7 +218,7 @@ def search_lines(translator: Translator, plan: SearchPlan, sentences: Iterable[s
 
 def search_segments(translator: Translator, plan: SearchPlan, segments: Sequence[Segment]) -> list[Result]:
     """The result for each line, or for each passage of a document."""
-    model = Model(translator._network(), translator.vocabulary, plan)
+    model = Model(translator._network(plan.search), translator._network(), translator.vocabulary, plan)
     if plan.split == "sentences" and any(map(may_be_message, segments)):
         results = translate_messages(model, segments)
     elif plan.split == "sentences" or plan.glossary:

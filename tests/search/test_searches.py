@@ -105,8 +105,12 @@ def test_beam_size_one_is_greedy_and_a_hypothesis_that_never_ends_is_returned():
 def test_the_tuned_search_equals_the_plain_one():
     tables, limits = toy(16, 70), [0, 9, 3, 12, 1, 7, 12, 5] * 2
     tables = tables + 3 * (np.arange(70) == EOS).astype(np.float32)
-    plain = BeamSearch(step, max_length=12, eos_id=EOS, beam_size=3, nbest=2, reorder=reorder, select=best_extensions)
-    expected = jax.jit(plain.run)((tables, np.zeros((16, 3), np.int32)), np.int32(limits))
+    plain = BeamSearch(
+        step=step, max_length=12, eos_id=EOS, beam_size=3, nbest=2, reorder=reorder, select=best_extensions
+    )
+    expected = jax.jit(lambda state, limits, prefix=None: plain.finish(plain.start(state, limits, prefix)))(
+        (tables, np.zeros((16, 3), np.int32)), np.int32(limits)
+    )
     jax.tree.map(np.testing.assert_array_equal, search(tables, limits, 3, nbest=2), expected)
 
 

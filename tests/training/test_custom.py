@@ -5,6 +5,7 @@ import itertools
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import flax.linen as nn
 import jax
@@ -15,7 +16,7 @@ import pytest
 
 import t2t_jax
 from t2t_jax import InputError, ModelConfig, Parts, Transformer, Translator
-from t2t_jax.decode import programs
+from t2t_jax.decode import compiling
 from t2t_jax.devices import parallel
 from t2t_jax.store.work_folder import WorkFolder
 from t2t_jax.training import loop
@@ -158,12 +159,11 @@ def test_numpy_values_serve_as_arguments_and_ten_seeds_take_one_compilation(tran
     lines, ids = np.array(["The dog sees the cat."]), np.array([[5, 6, 0]])
     assert translator.translate(lines, beam_size=np.int64(2), nbest=np.int32(2)) == translator.translate(list(lines))
     assert translator.score_ids(ids, ids) == translator.score_ids(ids.tolist(), ids.tolist())
-    compilations = programs.compiled_sample._cache_size
-    before = compilations()
     samplings = [t2t_jax.Sampling(3.0, seed=seed) for seed in np.arange(10)]
-    # On the plain path, since the check of a sentence may ask for a second kind of search.
-    drawn = {translator.translate(lines, sampling=sampling, split="long")[0] for sampling in samplings}
-    assert len(drawn) > 5 and compilations() == before + 1
+    translator.translate(lines, sampling=samplings[0], split="long")
+    with mock.patch.object(compiling, "_compile", side_effect=AssertionError):
+        drawn = {translator.translate(lines, sampling=sampling, split="long")[0] for sampling in samplings}
+    assert len(drawn) > 5
 
 
 def twice_the_loss(model, params, batch, key):

@@ -5,8 +5,8 @@ import pytest
 
 import t2t_jax
 from t2t_jax import Hypotheses, InputError, Translator
-from t2t_jax.decode import batching
-from t2t_jax.decode.programs import Details
+from t2t_jax.decode import batching, scoring
+from t2t_jax.decode.scoring import Details
 from t2t_jax.search.search import WILDCARD
 from tests.support import SMALL, small_model
 
@@ -45,7 +45,7 @@ def scripted(request, monkeypatch):
             words = {n: vocabulary.decode(np.array(ids)[numbers == n]).strip(".,").lower() for n in set(numbers)}
             return [words[number] for number in numbers]
 
-        def run_on_pairs(program, network, sources, targets):
+        def details(network, sources, targets):
             if dictionary is None:
                 raise InputError("word alignments need cross attention")
             meanings = {source.lower(): target.lower() for source, target in dictionary.items()}
@@ -54,8 +54,12 @@ def scripted(request, monkeypatch):
                 weights = (np.array(words_of_tokens(target))[:, None] == translated) + 1e-3
                 yield Details(np.zeros(len(target)), weights / weights.sum(axis=1, keepdims=True))
 
-        monkeypatch.setattr(batching, "search_ids", lambda _, search, rows: [search_one(row, search) for row in rows])
-        monkeypatch.setattr(batching, "run_on_pairs", lambda *arguments: list(run_on_pairs(*arguments)))
+        def search_ids(network, search, requests):
+            return enumerate([search_one(each, search) for each in requests])
+
+        monkeypatch.setattr(batching, "search_ids", search_ids)
+        monkeypatch.setattr(scoring, "details", lambda *arguments: list(details(*arguments)))
+        monkeypatch.setattr(scoring, "attention", lambda *arguments: [each.attention for each in details(*arguments)])
         config = t2t_jax.Config(model=SMALL, data={"max_length": 64, "langs": "en-de"}).replace(settings or {})
         return Translator(config, vocabulary, small_model(len(vocabulary))[1]), seen
 

@@ -217,7 +217,7 @@ def answering(model, *searches):
         rows = model.vocabulary.encode(next(answers))
         ids = np.array([row + [0] * (100 - len(row)) for row in rows])
         scores = -1.0 - np.arange(len(rows))
-        return [t2t_jax.Hypotheses(ids, np.array(list(map(len, rows))), scores, scores)]
+        return [(0, t2t_jax.Hypotheses(ids, np.array(list(map(len, rows))), scores, scores))]
 
     return mock.patch("t2t_jax.decode.batching.search_ids", search_ids), prefixes
 

@@ -10,7 +10,7 @@ from lxml import etree
 
 import t2t_jax
 from t2t_jax import InputError
-from t2t_jax.decode import batching
+from t2t_jax.decode import scoring
 from t2t_jax.text.glossary import Glossary
 from t2t_jax.text.spelling import Speller
 from tests.support import write_corpus
@@ -178,8 +178,8 @@ def test_spans_survive_what_the_model_makes_of_them(make, line, written, expecte
 
 def test_the_model_runs_again_only_for_the_sentences_that_need_an_alignment(make, monkeypatch):
     model, _ = make()
-    run_on_pairs, aligned = batching.run_on_pairs, []
-    monkeypatch.setattr(batching, "run_on_pairs", lambda *given: aligned.extend(given[2]) or run_on_pairs(*given))
+    attention, aligned = scoring.attention, []
+    monkeypatch.setattr(scoring, "attention", lambda *given: aligned.extend(given[1]) or attention(*given))
     lines = ["A dog.", "A DOG.", "<b>A dog.</b> 😀", "A man sees {0}.", "A <b>man</b>."]
     model.translate(lines)
     assert list(map(model.vocabulary.decode, aligned)) == ["A man."]

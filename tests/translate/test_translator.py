@@ -11,7 +11,7 @@ import pytest
 import t2t_jax
 from t2t_jax import InputError, Sampling, Translator
 from t2t_jax.data.datasets.demo import demo_pairs
-from t2t_jax.decode import decoders
+from t2t_jax.decode import network
 from t2t_jax.decode.live_step import LiveCache, can_step_live, step_live
 from t2t_jax.model.cache import slot_tokens
 from t2t_jax.search.search import LiveRows
@@ -170,7 +170,7 @@ def test_the_cached_search_finds_what_greedy_decoding_without_a_cache_finds(tran
     "options",
     [
         pytest.param({"beam_size": 2, "max_extra_length": 45}, id="output that outgrows the first pool"),
-        pytest.param({"beam_size": decoders.WIDEST_SHARED_CACHE + 1, "max_extra_length": 5}, id="a wide beam"),
+        pytest.param({"beam_size": network.WIDEST_SHARED_CACHE + 1, "max_extra_length": 5}, id="a wide beam"),
     ],
 )
 def test_the_translator_finds_what_the_plain_search_finds(untrained, options):
@@ -229,8 +229,8 @@ def test_the_fast_search_finds_the_same_where_it_reuses_the_caches_slots(untrain
 def test_the_work_of_a_wide_beam_grows_with_its_width_and_not_with_the_square(untrained):
     def flops_of_a_step(width):
         source, model, params = t2t_jax.pad([[5] * 32]), untrained.model, untrained.params
-        cache = model.apply({"params": params}, source, 40, decoders.cache_width(width), method="start")
-        decoder = decoders.model_decoder(model, params, cache, width, ())
+        cache = model.apply({"params": params}, source, 40, network.cache_width(width), method="start")
+        decoder = network.model_decoder(network.Member(model, params), cache, width, ())
         lowered = jax.jit(decoder.step).lower(decoder.state, np.zeros((1, width), np.int32), np.zeros(1, np.int32))
         return lowered.cost_analysis()["flops"]
 

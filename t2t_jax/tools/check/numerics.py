@@ -11,7 +11,8 @@ from t2t_jax.base.batch import Batch, pad
 from t2t_jax.config import Config
 from t2t_jax.data.packing import random_batch
 from t2t_jax.decode.batching import Request, search_ids
-from t2t_jax.decode.programs import Network, Search
+from t2t_jax.decode.network import Member, Network
+from t2t_jax.decode.programs import Search
 from t2t_jax.devices import parallel
 from t2t_jax.kernels.needs import with_kernels
 from t2t_jax.model.transformer import Params, Transformer, init_params
@@ -94,8 +95,9 @@ class Comparison:
         rng = np.random.default_rng(0)
         sources = [rng.integers(1, config.vocab.size, rng.integers(3, 14)).tolist() for _ in range(max(4, mesh.size))]
         params = jax.device_put(self.params, parallel.replicated(mesh))
-        network = Network(Transformer(config.model, config.vocab.size), params, mesh)
-        found = search_ids(network, Search(config.decode, eos_id=0), [Request(ids) for ids in sources])
+        network = Network((Member(Transformer(config.model, config.vocab.size), params),), mesh)
+        by_index = dict(search_ids(network, Search(config.decode, eos_id=0), [Request(ids) for ids in sources]))
+        found = [by_index[index] for index in range(len(sources))]
         targets = pad([best.ids[0, : best.lengths[0]].tolist() for best in found])
         logits = _on_cpu(self.reference.apply, {"params": self.params}, pad(sources), targets)
         token_losses = _on_cpu(optax.softmax_cross_entropy_with_integer_labels, logits, targets.ids)
