@@ -10,7 +10,6 @@ from flax.traverse_util import flatten_dict
 from jaxtyping import Array, Float, Shaped
 
 from t2t_jax.base.errors import InputError
-from t2t_jax.config import ModelConfig
 from t2t_jax.devices.hardware import (
     Device,
     compute_dtype,
@@ -21,14 +20,16 @@ from t2t_jax.devices.hardware import (
 from t2t_jax.kernels.attention import compute_once
 from t2t_jax.kernels.products import join_heads, split_heads
 from t2t_jax.model.attention import Memory, MultiHeadAttention
+from t2t_jax.model.custom import describe_variant
 from t2t_jax.model.dense import Dense
 from t2t_jax.model.embedding import Embedding
-from t2t_jax.model.transformer import Params
+from t2t_jax.model.transformer import Params, Transformer
 
 Precision = Literal["float32", "bfloat16", "float16", "int8"]
 WIDE = 512  # From this d_model on, a CPU's search spends most of its time in matrix products.
 FEW_ROWS = 96  # With more, the weights are worth rearranging, and transposing the result is not.
 INT8_LIMIT = 127
+SOURCE_MEMORY = ["cross_attention", "key"], ["cross_attention", "value"]
 
 
 class NumberTypes(NamedTuple):
@@ -44,29 +45,27 @@ def check_precision(precision: str | None) -> None:
         raise InputError(f"`precision` must be one of {', '.join(get_args(Precision))}, not {precision!r}")
 
 
-def number_types(config: ModelConfig, device: Device, precision: str | None, is_exact: bool) -> NumberTypes:
+def number_types(model: Transformer, device: Device, precision: str | None, is_exact: bool) -> NumberTypes:
     """By default, a lower precision is taken where it is faster, but not for the exact search or a `model.dtype`."""
+    config, asked = model.config, precision or compute_dtype(model.config).name
     if precision == "float16" and not config.fits_float16:
         raise InputError("this model's activations overflow float16", "choose another `precision`")
+    if describe_variant(model):  # A user's own parts may use the weights in any way.
+        if asked == "int8":
+            raise InputError("a custom model cannot search in int8", "choose another `precision`")
+        return NumberTypes(asked)
     may_lower = precision is None and config.dtype == "auto" and not is_exact
-    asked = precision or compute_dtype(config).name
     if device.platform != "cpu":
         fastest = training_dtype(device)
         fastest = "float32" if fastest == "float16" and not config.fits_float16 else fastest
-        if asked == "int8":
-            return NumberTypes(fastest, products="int8")
-        return NumberTypes(fastest if may_lower else asked)
-    # A CPU gains from fewer bits only in products and in the cache, so the rest of the model stays in float32.
+        return NumberTypes(fastest, "int8") if asked == "int8" else NumberTypes(fastest if may_lower else asked)
     if asked == "float16":
         return NumberTypes(asked)
+    # A CPU gains from fewer bits only in products and in the cache, so the rest of the model stays in float32.
     cache = "bfloat16" if cpu_stores_bfloat16() else None
-    if asked != "float32":
-        return NumberTypes("float32", products=asked, cache=cache)
-    if config.d_model < WIDE:
-        return NumberTypes("float32")
-    if may_lower:
-        return NumberTypes("float32", "bfloat16" if cpu_is_faster_in_bfloat16() else "float32", cache=cache)
-    return NumberTypes("float32", products="float32")
+    if may_lower and config.d_model >= WIDE:
+        return NumberTypes("float32", "bfloat16" if cpu_is_faster_in_bfloat16() else "float32", cache)
+    return NumberTypes("float32", asked, None if asked == "float32" else cache)
 
 
 class Matrix(NamedTuple):
@@ -84,18 +83,14 @@ def rounded_matrices(params: Params, products: str | None) -> Matrices:
 
     In float32 only those of a decoder's step are copied, since the others meet enough rows to repay rearranging.
     """
-    matrices: Matrices = {}
-    flat = flatten_dict(params, sep="/") if products else {}
-    for path, weights in flat.items():
-        module, _, name = path.rpartition("/")
-        is_in_step = module.startswith("decoder_") and not module.endswith(
-            ("cross_attention/key", "cross_attention/value")
-        )
-        if name == "kernel" and weights.ndim == 2 and (is_in_step or products != "float32"):
-            matrices[module] = _rounded(np.asarray(weights).T, products)
-    if (table := flat.get("embedding/output_table", flat.get("embedding/table"))) is not None:
-        is_ready = table.dtype == products
-        matrices["embedding"] = Matrix(table, None) if is_ready else _rounded(np.asarray(table), products)
+    if products is None:
+        return {}
+    table = params["embedding"].get("output_table", params["embedding"]["table"])
+    matrices = {"embedding": Matrix(table, None) if table.dtype == products else _rounded(np.asarray(table), products)}
+    for (*module, name), weights in flatten_dict(params).items():
+        reads_source = module[0].startswith("encoder_") or module[1:] in SOURCE_MEMORY
+        if name == "kernel" and not (reads_source and products == "float32"):
+            matrices["/".join(module)] = _rounded(np.asarray(weights).T, products)
     return matrices
 
 
@@ -128,22 +123,22 @@ def interceptor(matrices: Matrices, cache: str | None) -> Callable[..., Any]:
 
     def intercept(method: Callable[..., Any], args: Any, kwargs: Any, context: nn.module.InterceptorContext) -> Any:
         module, called = context.module, context.method_name
-        if called not in ("__call__", "logits", "memorize", "attend") or kwargs or not module.scope:
-            return method(*args, **kwargs)
-        path = "/".join(module.path)
-        if type(module) is Dense and path in matrices:
-            return _dense(module, args[0], matrices[path])
-        if isinstance(module, Embedding) and called == "logits" and path in matrices:
-            logits = multiply(args[0], matrices[path])
+        if called == "__call__" and isinstance(module, Dense) and (matrix := matrices.get("/".join(module.path))):
+            return _dense(module, args[0], matrix)
+        if called == "logits" and isinstance(module, Embedding):
+            logits = multiply(args[0], matrices["embedding"])
             return logits + module.bias if module.config.logits_bias else logits
-        if cache and isinstance(module, MultiHeadAttention) and path.startswith("decoder_"):
-            if called == "memorize":
-                return Memory(*(each.astype(cache) for each in method(*args)))
-            if called == "attend":
-                return method(args[0].astype(cache), *args[1:])
-        return method(*args)
+        if cache and isinstance(module, MultiHeadAttention) and called == "memorize" and _is_in_decoder(module):
+            return Memory(*(each.astype(cache) for each in method(*args, **kwargs)))
+        if cache and isinstance(module, MultiHeadAttention) and called == "attend" and _is_in_decoder(module):
+            return method(args[0].astype(cache), *args[1:], **kwargs)
+        return method(*args, **kwargs)
 
     return intercept
+
+
+def _is_in_decoder(module: nn.Module) -> bool:
+    return module.path[0].startswith("decoder_")
 
 
 def _dense(layer: Dense, x: Array, matrix: Matrix) -> Array:

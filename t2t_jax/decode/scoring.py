@@ -2,8 +2,8 @@
 
 import collections
 import functools
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,24 +24,25 @@ MOST_LOGITS = 1 << 27  # on a device at once
 
 
 class Details(NamedTuple):
-    log_probs: Float[Array, "*B T"]
-    attention: Float[Array, "*B T S"]  # how much each target token has to do with each source token
+    """JAX's arrays for packed rows, or NumPy's for one pair."""
+
+    log_probs: Any  # [T]
+    attention: Any  # [T, S]: how much each target token has to do with each source token
 
 
 export.register_namedtuple_serialization(Details, serialized_name="t2t_jax.Details")
 
 
 def details(network: Network, sources: Sequence[Ids], targets: Sequence[Ids]) -> list[Details]:
-    """For each pair, as NumPy arrays."""
     return _run(Details._fields, network, sources, targets)
 
 
-def log_probabilities(network: Network, sources: Sequence[Ids], targets: Sequence[Ids]) -> list[Array]:
+def log_probabilities(network: Network, sources: Sequence[Ids], targets: Sequence[Ids]) -> list[np.ndarray]:
     """Those of each pair's target tokens."""
     return [each.log_probs for each in _run(("log_probs",), network, sources, targets)]
 
 
-def attention(network: Network, sources: Sequence[Ids], targets: Sequence[Ids]) -> list[Array]:
+def attention(network: Network, sources: Sequence[Ids], targets: Sequence[Ids]) -> list[np.ndarray]:
     """Each pair's [T, S] weights, which word alignments are read from."""
     return [each.attention for each in _run(("attention",), network, sources, targets)]
 
@@ -65,7 +66,7 @@ def score_program(wanted: tuple[str, ...], network: Network, source: Tokens, tar
     return network.on_each_device(on_one_device, source, target)
 
 
-def _aligning(recorded: dict, layers: int) -> Float[Array, "B T S"]:
+def _aligning(recorded: Mapping[str, Any], layers: int) -> Float[Array, "B T S"]:
     """The mean over the heads of the cross attention in the last layer but one. The first layer's aligns badly."""
     layer = layers - 2 if layers > 2 else layers - 1
     try:

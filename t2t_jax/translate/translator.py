@@ -201,7 +201,7 @@ class Translator:
         params, config, device = self._weights.replicas(mesh), self.model.config, mesh.devices[0]
         if search is None:
             return (Member(self.model, params),)
-        types = number_types(config, device, self.precision, is_exact=search.decode.search == "exact")
+        types = number_types(self.model, device, self.precision, is_exact=search.decode.search == "exact")
         model = self.model.clone(config=config.model_copy(update={"dtype": types.activations}))
         return (Member(model, params, self._weights.matrices(mesh, types.products), types.cache),)
 

@@ -33,7 +33,6 @@ def test_a_lower_precision_changes_a_search_a_little_and_scores_and_weights_not_
 def test_a_cpus_own_products_give_the_models_log_probabilities(
     monkeypatch, translator, settings, name, tolerance, search
 ):
-    monkeypatch.setattr(precision, "WIDE", 0)
     monkeypatch.setattr(precision, "cpu_stores_bfloat16", lambda: True)
     model, params = small_model(len(translator.vocabulary), **settings)
     config = t2t_jax.Config(model=model.config, decode={"search": search, "max_extra_length": 2})
@@ -50,7 +49,7 @@ def test_int8_rounds_each_row_by_its_own_scale(rows):
     x = np.float32(rng.normal(size=(rows, 64)) * np.geomspace(1e-3, 1e3, rows)[:, None])
     kernel = np.float32(rng.normal(size=(64, 8)) * np.geomspace(1e-3, 1e3, 8))
     x[1] = 0
-    [matrix] = precision.rounded_matrices({"dense": {"kernel": kernel}}, "int8").values()
+    matrix = precision.rounded_matrices({"embedding": {"table": kernel.T}}, "int8")["embedding"]
     error = precision.multiply(jnp.asarray(x), Matrix(*map(jnp.asarray, matrix))) - x @ kernel
     assert matrix.rows.dtype == np.int8
     assert (abs(error) <= 0.01 * np.outer(np.linalg.norm(x, axis=1), np.linalg.norm(kernel, axis=0))).all()
@@ -63,7 +62,8 @@ def test_a_sentence_that_overflows_float16_is_translated_in_float32(translator):
     half, full = (
         Translator(translator.config, translator.vocabulary, params, precision=name) for name in ("float16", "float32")
     )
-    assert half.search(LINES) == full.search(LINES)
+    for [found], [expected] in zip(half.search(LINES), full.search(LINES), strict=True):
+        assert found.ids == expected.ids and found.log_prob == pytest.approx(expected.log_prob, abs=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_a_sentence_that_overflows_float16_is_translated_in_float32(translator):
         (CPU, {}, False, False, NumberTypes("float32", "float32", "bfloat16")),
         (CPU, {}, False, True, NumberTypes("float32", "bfloat16", "bfloat16")),
         (CPU, {}, True, True, NumberTypes("float32", "float32")),
-        (CPU, {"d_model": 128}, False, True, NumberTypes("float32")),
+        (CPU, {"d_model": 128}, False, True, NumberTypes("float32", "float32")),
     ],
 )
 def test_the_default_precision_is_lower_only_where_that_is_faster(
@@ -85,11 +85,17 @@ def test_the_default_precision_is_lower_only_where_that_is_faster(
 ):
     monkeypatch.setattr(precision, "cpu_stores_bfloat16", lambda: True)
     monkeypatch.setattr(precision, "cpu_is_faster_in_bfloat16", lambda: fast_cpu)
-    assert number_types(t2t_jax.ModelConfig(**settings), device, None, is_exact) == expected
+    assert number_types(t2t_jax.Transformer(t2t_jax.ModelConfig(**settings), 9), device, None, is_exact) == expected
 
 
 def test_a_precision_that_cannot_be_used_is_refused(trained):
     with pytest.raises(InputError, match=r"must be one of float32, .* not 'int4'"):
         t2t_jax.load(trained, precision="int4")
     with pytest.raises(InputError, match="overflow float16"):
-        number_types(t2t_jax.ModelConfig(fits_float16=False), T4, "float16", is_exact=False)
+        number_types(t2t_jax.Transformer(t2t_jax.ModelConfig(fits_float16=False), 9), T4, "float16", is_exact=False)
+
+    class Own(t2t_jax.Transformer):
+        pass
+
+    with pytest.raises(InputError, match="a custom model cannot search in int8"):
+        number_types(Own(t2t_jax.ModelConfig(), 9), CPU, "int8", is_exact=False)
