@@ -1,7 +1,6 @@
 """Searches for any number of sentences: deals them into queues, and runs the two programs on each."""
 
 import concurrent.futures
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -40,15 +39,15 @@ def search_ids(network: Network, search: Search, requests: Sequence[Request]) ->
     padded_prefix = longest if longest <= 1 else padded_length(longest)  # A forced first token needs no padding.
     planner = Planner(network, search, padded_prefix, Capacity.of(network))
     may_overflow = any(compute_dtype(member.model.config) == np.float16 for member in network.members)
-    overflowed, lengths = [], {index: len(request.ids) for index, request in enumerate(requests)}
-    while lengths:
-        launches = [Launch(planner, queue, requests) for queue in planner.queues(lengths)]
-        lengths = {}
+    overflowed, planned_lengths = [], {index: len(request.ids) for index, request in enumerate(requests)}
+    while planned_lengths:
+        launches = [Launch(planner, queue, requests) for queue in planner.queues(planned_lengths)]
+        planned_lengths = {}
         for launch, outcome in zip(launches, run_all(launches, planner.capacity.workers), strict=True):
             for index, row in launch.row_of.items():
                 found = Hypotheses(*(array[row] for array in outcome.hypotheses))
                 if outcome.outgrew_pool[row]:  # It starts again, in the pool for longer sentences.
-                    lengths[index] = 2 * launch.queue.length
+                    planned_lengths[index] = 2 * launch.queue.length
                 elif may_overflow and np.isnan(found.scores).any():
                     overflowed.append(index)
                 else:
@@ -75,11 +74,13 @@ class Launch:
         knobs: Any = np.full(devices, search.decode.alpha, np.float32), np.full(devices, search.avoided_id, np.int32)
         self._knobs = Knobs(*knobs)
 
-        configs = (member.model.config for member in network.members)
-        encoded = tuple(jax.ShapeDtypeStruct((self._source.ids.size, c.d_model), compute_dtype(c)) for c in configs)
-        decode = search.decode.model_copy(update={"alpha": 0.0, "min_length_ratio": 0.0})
-        settings = dataclasses.replace(search, decode=decode, avoided_id=-1), queue.pool
         self.encode = Compiled(encode_program, queue.packed.rows_at_once, network, self._source)
+        if network.is_custom:  # Only compiling tells what its encoder returns.
+            encoded = self.encode.executable().out_info
+        else:
+            configs = (member.model.config for member in network.members)
+            encoded = tuple(jax.ShapeDtypeStruct((self._source.ids.size, c.d_model), compute_dtype(c)) for c in configs)
+        settings = search.without_knobs(), queue.pool
         self.search = Compiled(search_program, settings, network, self._rows, encoded, self._knobs)
 
     def __call__(self) -> Outcome:

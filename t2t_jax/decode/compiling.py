@@ -16,10 +16,12 @@ import t2t_jax
 from t2t_jax.base import kept_traces
 from t2t_jax.decode.network import Network
 from t2t_jax.devices import parallel
-from t2t_jax.devices.hardware import search_compiler_options
-from t2t_jax.model.custom import describe_variant
+from t2t_jax.devices.hardware import search_compiler_options, usable_cores
 
 Program = Callable[..., Any]  # from (settings, network, *rows) to arrays; it is compiled for each value of `settings`
+_COMPILERS = concurrent.futures.ThreadPoolExecutor(usable_cores())
+# Read now, since the files may be changed while a long run goes on with the code that it has loaded.
+_SOURCE = kept_traces.digest(b"".join(map(Path.read_bytes, sorted(Path(t2t_jax.__file__).parent.rglob("*.py")))))
 
 
 class Compiled:
@@ -39,7 +41,7 @@ class Compiled:
         self._compiling = _start_compiling(program, settings, structure, types)
 
     def executable(self) -> jax.stages.Compiled:
-        if self._compiling.exception():  # It may have run out of memory, and succeed another time.
+        if isinstance(self._compiling.exception(), jax.errors.JaxRuntimeError):  # Memory may be free another time.
             _start_compiling.cache_clear()
         return self._compiling.result()
 
@@ -52,10 +54,7 @@ class Compiled:
 def _start_compiling(
     program: Program, settings: Hashable, structure: Any, types: tuple
 ) -> concurrent.futures.Future[jax.stages.Compiled]:
-    thread = concurrent.futures.ThreadPoolExecutor(1)
-    future = thread.submit(_compile, program, settings, structure, types)
-    thread.shutdown(wait=False)
-    return future
+    return _COMPILERS.submit(_compile, program, settings, structure, types)
 
 
 def _compile(program: Program, settings: Hashable, structure: Any, types: tuple) -> jax.stages.Compiled:
@@ -68,7 +67,7 @@ def _compile(program: Program, settings: Hashable, structure: Any, types: tuple)
         return program(settings, *jax.tree.unflatten(structure, leaves))
 
     run.__name__ = program.__name__  # for profiles
-    if kept_traces.are_kept() and not any(describe_variant(member.model) for member in network.members):
+    if kept_traces.are_kept() and not network.is_custom:
         traced = functools.partial(export.export(jax.jit(run)), *shapes)
         kept = kept_traces.read_or_make(_trace_key(program, settings, network, rows), lambda: traced().serialize())
         run = export.deserialize(kept).call
@@ -80,12 +79,6 @@ def _trace_key(program: Program, settings: Hashable, network: Network, rows: lis
     """All that a trace depends on."""
     members = [(m.model.config, m.model.vocab_size, m.cache_dtype, m.params, m.matrices) for m in network.members]
     devices = [device.device_kind for device in network.mesh.devices]
-    return repr((_code(), program.__name__, settings, members, network.absent_ids, rows, devices))
-
-
-@functools.cache
-def _code() -> tuple[Any, ...]:
-    """Our source, the libraries' versions and JAX's settings."""
-    source = b"".join(file.read_bytes() for file in sorted(Path(t2t_jax.__file__).parent.rglob("*.py")))
-    settings = sorted(item for item in os.environ.items() if item[0].startswith("JAX_"))
-    return kept_traces.digest(source), jax.__version__, jaxlib.__version__, flax.__version__, settings
+    code = _SOURCE, jax.__version__, jaxlib.__version__, flax.__version__, program.__name__
+    environment = sorted(item for item in os.environ.items() if item[0].startswith("JAX_"))
+    return repr((code, environment, settings, members, network.absent_ids, rows, devices))

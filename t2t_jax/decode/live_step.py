@@ -58,7 +58,7 @@ def step_live(
         called = context.method_name if isinstance(context.module, MultiHeadAttention) else None
         if called == "memorize":
             return method(args[0], live)
-        if called == "attend" and context.module.path not in attending:  # a variant goes on to its parent class's
+        if called == "attend" and context.module.path not in attending:  # rotary attention calls its parent's
             attending.add(context.module.path)
             queries = rows.spread(args[0][0].swapaxes(0, 1)).swapaxes(1, 2)  # from [1 H N d_k] to [B H W d_k]
             heads = method(queries, *args[1:], **kwargs)

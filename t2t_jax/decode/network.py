@@ -17,7 +17,7 @@ from t2t_jax.devices import parallel
 from t2t_jax.devices.hardware import compute_dtype
 from t2t_jax.kernels.attention import compute_once
 from t2t_jax.model.cache import Cache
-from t2t_jax.model.custom import used_rounded
+from t2t_jax.model.custom import describe_variant, used_rounded
 from t2t_jax.model.transformer import Params, Transformer
 from t2t_jax.search.search import Decoder, Position, gather_beams
 
@@ -63,6 +63,11 @@ class Network:
     members: tuple[Member, ...]
     mesh: Mesh = dataclasses.field(metadata=STATIC)
     absent_ids: tuple[int, ...] = dataclasses.field(default=(), metadata=STATIC)  # left out of the softmax
+
+    @property
+    def is_custom(self) -> bool:
+        """Whether a model has a class or a part of the user's own."""
+        return any(describe_variant(member.model) for member in self.members)
 
     def on_each_device(self, function: Callable[..., Any], *rows: Any) -> Any:
         """`function(network, *rows)`, where each device has its own share of the rows."""

@@ -1,5 +1,6 @@
 """Packs sentences into rows, as training does, so that the encoder and scoring spend little on padding."""
 
+import collections
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -39,17 +40,16 @@ def fill_rows(sizes: Sequence[Sequence[int]], row_lengths: Sequence[int]) -> lis
 
     A row takes the longest that are left for as long as they fit, and then the shortest.
     """
-    order = sorted(range(len(sizes)), key=lambda index: -sum(sizes[index]))
-    rows, longest, shortest = [], 0, len(order) - 1
-    while longest <= shortest:
-        row, space = [], list(row_lengths)
-        while longest <= shortest:
-            end = next((at for at in (longest, shortest) if all(map(int.__le__, sizes[order[at]], space))), None)
-            if end is None:
-                break
-            row.append(order[end])
-            space = [left - size for left, size in zip(space, sizes[order[end]], strict=True)]
-            longest, shortest = (longest + 1, shortest) if end == longest else (longest, shortest - 1)
+    waiting, rows = collections.deque(sorted(range(len(sizes)), key=lambda index: -sum(sizes[index]))), []
+
+    def fits(index: int, space: Sequence[int]) -> bool:
+        return all(size <= left for size, left in zip(sizes[index], space, strict=True))
+
+    while waiting:
+        row, space = [], row_lengths
+        while waiting and (fits(waiting[0], space) or fits(waiting[-1], space)):
+            row.append(waiting.popleft() if fits(waiting[0], space) else waiting.pop())
+            space = [left - size for left, size in zip(space, sizes[row[-1]], strict=True)]
         rows.append(row)
     return rows
 

@@ -72,6 +72,11 @@ class Search:
             longest = self.decode.max_length - 2
         return min(longest, self.max_positions or longest)
 
+    def without_knobs(self) -> "Search":
+        """With the same values for all the settings that reach the program as arrays."""
+        decode = self.decode.model_copy(update={"alpha": 0.0, "min_length_ratio": 0.0})
+        return dataclasses.replace(self, decode=decode, avoided_id=-1)
+
     @property
     def width(self) -> int:
         """The number of live hypotheses a sentence."""
@@ -117,7 +122,8 @@ def encode_program(rows_at_once: int, network: Network, source: Tokens) -> Encod
 
         rows, length = source.ids.shape
         empty = tuple(jnp.zeros((rows * length, *x.shape[1:]), x.dtype) for x in encode(jnp.int32(0)))
-        return jax.lax.fori_loop(0, source.segments[::rows_at_once, 0].sum(), encode_next, empty)
+        batches = (source.segments[::rows_at_once, 0] > 0).sum()
+        return jax.lax.fori_loop(0, batches, encode_next, empty)
 
     return network.on_each_device(on_one_device, source)
 
@@ -143,8 +149,10 @@ def search_program(
             return _decoder(search, network, rows, [cache.grow(pool.cache_steps) for cache in start_caches(rows)])
 
         def start(rows: Rows) -> Progress:
-            last = _keys(rows) if search.sampling else rows.floors
-            return stepwise.start(decoder_for(rows).state, _limits(search, rows), rows.prefix, last)
+            state, limits = decoder_for(rows).state, _limits(search, rows)
+            if isinstance(stepwise, Sampler):
+                return stepwise.start(state, limits, rows.prefix, _keys(rows))
+            return stepwise.start(state, limits, rows.prefix, rows.floors)
 
         decoder = decoder_for(jax.tree.map(lambda x: x[: pool.refill], queue))  # of which only the functions are used
         stepwise = _stepwise_search(search, decoder, queue, knobs)
@@ -216,8 +224,8 @@ def _limits(search: Search, rows: Rows) -> Int[Array, " B"]:
     lengths = rows.source.segments.sum(axis=1)
     if search.decode.max_length:
         return jnp.where(lengths > 0, search.longest_output(0, 0), 0)
-    limits = jnp.where(lengths > 0, lengths + search.decode.max_extra_length, 0)
-    return limits if rows.prefix is None else limits + (rows.prefix >= 0).sum(axis=1)
+    prefix_lengths = 0 if rows.prefix is None else (rows.prefix >= 0).sum(axis=1)
+    return jnp.where(lengths > 0, lengths + search.decode.max_extra_length + prefix_lengths, 0)
 
 
 def _keys(rows: Rows) -> Array:

@@ -17,6 +17,8 @@ CPU_WORKERS = 4  # the most programs that run at once, each with a cache of its 
 NARROW = 128  # Up to this d_model, reading the cache is so much of a CPU's step that it is kept shorter.
 SHORTEST_PACKED_ROW = 128
 FEW_LEFT = 96  # So few sentences join the pool of longer ones, which spares a program and a pool that runs empty.
+MOST_POOL_FILLS = 48  # in one queue, whose results stay on the device until it ends
+APART = 1 / 6  # the cache slots for each live hypothesis beside the best, over the padded source's length
 
 
 class Capacity(NamedTuple):
@@ -72,7 +74,8 @@ class Queue(NamedTuple):
     @property
     def device_rows(self) -> int:
         """The most sentences for each device. They fit the packed rows, however long they are."""
-        return self.packed.rows * (self.packed.length // self.length) // self.pool.refill * self.pool.refill
+        rows = min(self.packed.rows * (self.packed.length // self.length), MOST_POOL_FILLS * self.pool.slots)
+        return rows - rows % self.pool.refill
 
 
 class Planner(NamedTuple):
@@ -92,22 +95,27 @@ class Planner(NamedTuple):
 
     def _for_one_worker(self, order: list[int], lengths: Mapping[int, int]) -> list[Queue]:
         waiting, queues, devices = collections.deque(order), [], self.capacity.devices
+
+        def next_length() -> int:
+            return padded_length(lengths[waiting[0]]) if waiting else 0
+
+        def pool_for(length: int, indices: list[int]) -> PoolShape:
+            return self.pool_shape(length, math.ceil(len(indices) / devices), math.ceil(len(order) / devices))
+
         while waiting:
-            length, own = padded_length(lengths[waiting[0]]), []
-            while waiting and padded_length(lengths[waiting[0]]) == length:
-                own.append(waiting.popleft())
-            pool = self.pool_shape(length, math.ceil(len(own) / devices), math.ceil(len(order) / devices))
-            if pool.slots > 1 and len(waiting) <= FEW_LEFT * devices and length <= 2 * _longest(waiting, lengths):
-                own += [waiting.popleft() for _ in range(len(waiting))]
-                pool = self.pool_shape(length, math.ceil(len(own) / devices), math.ceil(len(order) / devices))
-            # A pool runs part empty until its long sentences end. The shortest ones fill those slots at no cost.
-            at_once, fillers = pool.slots * devices, list[int]()
-            idle = max(at_once * lengths[own[0]] - sum(map(lengths.__getitem__, own)), at_once * lengths[own[-1]] // 2)
-            while pool.slots > 1 and waiting and (idle := idle - lengths[waiting[-1]]) > 0:
-                fillers.append(waiting.pop())
-            queue = Queue(own + fillers[::-1], length, pool, self._packed_shape(length, pool))
-            launches = math.ceil(len(queue.indices) / (queue.device_rows * devices))
-            queues += [queue._replace(indices=queue.indices[first::launches]) for first in range(launches)]
+            length, indices = next_length(), []
+            while next_length() == length:
+                indices.append(waiting.popleft())
+            few_are_left = len(waiting) <= FEW_LEFT * devices and length <= 2 * next_length()
+            if few_are_left and pool_for(length, indices).slots > 1:
+                indices += waiting
+                waiting.clear()
+            pool = pool_for(length, indices)
+            if pool.slots > 1:
+                indices += _take_fillers(waiting, lengths, [lengths[index] for index in indices], pool.slots * devices)
+            queue = Queue(indices, length, pool, self._packed_shape(length, pool))
+            launches = math.ceil(len(indices) / (queue.device_rows * devices))
+            queues += [queue._replace(indices=indices[first::launches]) for first in range(launches)]
         return queues
 
     def pool_shape(self, length: int, sentences: int, of_all_lengths: int) -> PoolShape:
@@ -126,12 +134,13 @@ class Planner(NamedTuple):
         longest, width = self.search.longest_output(length, self.padded_prefix), self.search.width
         if self.search.constraint:
             return longest
-        steps = min(longest, int(self.capacity.length_ratio * length) + self.padded_prefix)
+        usual = int(self.capacity.length_ratio * length) + self.padded_prefix
+        steps = min(longest, max(usual, 2 * self.search.decode.min_length))
         if not steps_live(self.search, self.network):
             return steps
         # Live hypotheses share most of their past. The longer the source, the longer they may keep apart.
-        slots = ROW_MULTIPLE * math.ceil((steps + (width - 1) * length / 6) / ROW_MULTIPLE)
-        return min(longest, max(2, slots // width))
+        cache_slots = ROW_MULTIPLE * math.ceil((steps + (width - 1) * APART * length) / ROW_MULTIPLE)
+        return min(longest, max(2, cache_slots // width))
 
     def _slot_bytes(self, length: int, cache_steps: int) -> int:
         """One sentence's keys and values, and a few copies of its logits."""
@@ -152,5 +161,12 @@ class Planner(NamedTuple):
         return PackedShape(at_once * math.ceil(rows / at_once), row_length, at_once)
 
 
-def _longest(waiting: collections.deque[int], lengths: Mapping[int, int]) -> int:
-    return padded_length(lengths[waiting[0]]) if waiting else 0
+def _take_fillers(waiting: collections.deque[int], lengths: Mapping[int, int], own: list[int], slots: int) -> list[int]:
+    """The shortest sentences, for the slots that a pool would leave idle. `own` has its sentences' lengths."""
+    while_the_longest_lasts = slots * max(own) - sum(own)
+    while_the_last_ones_end = slots * min(own) // 2
+    idle_steps, fillers = max(while_the_longest_lasts, while_the_last_ones_end), []
+    while waiting and lengths[waiting[-1]] < idle_steps:
+        fillers.append(waiting.pop())
+        idle_steps -= lengths[fillers[-1]]
+    return fillers[::-1]

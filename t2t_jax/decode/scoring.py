@@ -118,14 +118,19 @@ def _run(wanted: tuple[str, ...], network: Network, sources: Sequence[Ids], targ
     return [results[index] for index in range(len(sizes))]
 
 
+def _row_length(longest: int) -> int:
+    return max(SHORTEST_PACKED_ROW, padded_length(longest))
+
+
 def _batches(sizes: Sequence[tuple[int, int]], network: Network, capacity: Capacity) -> Iterator[_Batch]:
-    """Pairs share rows with those that need rows of the same lengths."""
+    """Pairs share rows with those whose longer side is about as long."""
     groups = collections.defaultdict(list)
     for index, size in enumerate(sizes):
-        source_length, target_length = (max(SHORTEST_PACKED_ROW, padded_length(length)) for length in size)
-        groups[source_length, target_length].append(index)
+        groups[_row_length(max(size))].append(index)
     tokens = min(capacity.packed_tokens, MOST_LOGITS // network.members[0].model.vocab_size)
-    for lengths, indices in groups.items():
+    for indices in groups.values():
+        source_length, target_length = (_row_length(max(sizes[index][side] for index in indices)) for side in (0, 1))
+        lengths = source_length, target_length
         rows = [[indices[at] for at in row] for row in fill_rows([sizes[index] for index in indices], lengths)]
         count = capacity.devices * (max(1, tokens // max(lengths)) if len(rows) > capacity.devices else 1)
         yield from (_Batch(rows[first : first + count], count, lengths) for first in range(0, len(rows), count))

@@ -207,7 +207,7 @@ class BeamSearch(StepwiseSearch):
         finished = finished._replace(scores=jnp.where(is_broken, jnp.nan, finished.scores))
 
         beams = beams._replace(ids=ids, log_probs=log_probs, finished=finished, forced_log_prob=forced)
-        beams = beams._replace(ended=beams.ended + competes.sum(axis=1))
+        beams = beams._replace(ended=beams.ended + competes.sum(axis=1, dtype=jnp.int32))
         goes_on = self.can_win(position, beams)[:, 0]
         if self.early_stopping:
             goes_on &= beams.ended < self.beam_size

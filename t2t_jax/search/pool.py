@@ -51,7 +51,7 @@ def search_queue(
         return pool.progress.done | search.is_full(pool.progress, pool.positions, shape.cache_steps)
 
     def advance(pool: _Pool) -> _Pool:
-        """A slot that is free, or that has to wait, stays as it is."""
+        """A slot that is free, or that has to wait, is shown to the search as done, and stays as it is."""
         moves = search.takes_step(pool.progress._replace(done=is_free(pool)))
         new = search.advance(pool.positions, pool.progress._replace(done=~moves))
         progress = _where(moves, new._replace(model_state=None), pool.progress._replace(model_state=None))

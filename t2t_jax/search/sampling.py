@@ -168,7 +168,7 @@ def _smallest_share_kept(shares: Float[Array, "... V"], top_p: float) -> Float[A
     """
 
     def try_bit(count: Array, bits: Array) -> Array:
-        higher = bits | jnp.int32(1 << (PROBABILITY_BITS - 1)) >> count.astype(jnp.int32)
+        higher = bits | (jnp.int32(1) << (PROBABILITY_BITS - 1 - count.astype(jnp.int32)))
         kept = shares.sum(axis=-1, keepdims=True, where=shares >= higher.view(jnp.float32))
         return jnp.where(kept >= top_p, higher, bits)
 

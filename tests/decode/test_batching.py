@@ -1,7 +1,9 @@
 import json
 import os
+import subprocess
 from unittest import mock
 
+import flax.linen as nn
 import numpy as np
 import pytest
 
@@ -10,6 +12,7 @@ from t2t_jax.decode import compiling
 from t2t_jax.decode.packing import fill_rows, packed, padded_length
 from t2t_jax.model.transformer import Transformer
 from t2t_jax.search.sampling import truncate
+from tests.support import finish, spawn
 
 WORDS = ["The", "dog", "sees", "the", "cat", "has", "seen", "."]
 
@@ -69,6 +72,24 @@ def test_a_second_command_traces_no_search_unless_the_model_has_changed_or_the_t
     for file in (tmp_path / "traces").iterdir():
         file.write_bytes(file.read_bytes()[:-1])
     assert translate() == (first, True)
+
+
+@pytest.mark.slow
+def test_a_custom_encoder_may_return_another_type_than_the_model_computes_in(translator):
+    parts = t2t_jax.Parts(norm=lambda config: nn.LayerNorm(config.norm_epsilon))
+    model = Transformer(translator.config.model, len(translator.vocabulary), parts)
+    custom = t2t_jax.Translator(
+        translator.config, translator.vocabulary, translator.params, model, precision="bfloat16"
+    )
+    assert custom.translate(["The dog sees the cat."]) == ["Der Hund sieht die Katze."]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("search", ["exact", "fast"])
+def test_a_search_runs_with_64_bit_types_enabled(trained, search):
+    process = spawn("translate", trained, "--search", search, env={"JAX_ENABLE_X64": "1"}, stdin=subprocess.PIPE)
+    process.stdin.write("The dog sees the cat.\n")
+    assert finish(process)[0] == "Der Hund sieht die Katze.\n"
 
 
 def test_translate_takes_a_gpus_memory_only_as_it_needs_it(cli, tmp_path, monkeypatch):
