@@ -8,6 +8,8 @@ import pytest
 
 import t2t_jax
 from t2t_jax.base.files import FORMAT_VERSION
+from t2t_jax.decode import compiling
+from t2t_jax.search import fast
 from t2t_jax.store.work_folder import WorkFolder
 from tests.support import assert_close, logged
 
@@ -22,8 +24,16 @@ def expected(request, tmp_path, monkeypatch):
     return json.loads(Path("expected.json").read_text())
 
 
+@pytest.fixture
+def earlier_pruning(monkeypatch):
+    """The fast search's thresholds up to 0.3, with which the expected translations were made."""
+    monkeypatch.setattr(fast, "MARGIN", 1.5)
+    monkeypatch.setattr(fast, "FREE_TOKENS", 1)
+    monkeypatch.setattr(compiling, "_start_compiling", compiling._start_compiling.__wrapped__)  # so none is reused
+
+
 @pytest.mark.parametrize("expected", [V0_1, V0_2, V0_3], indirect=True)
-def test_a_stored_model_translates_and_scores_as_it_did(expected):
+def test_a_stored_model_translates_and_scores_as_it_did(expected, earlier_pruning):
     translator = t2t_jax.load("model")
     assert translator.translate(expected["sources"], split="long") == expected["translations"]
     assert_close(translator.score(expected["sources"], expected["targets"]), expected["log_probs"], atol=1e-3)
@@ -40,7 +50,7 @@ def test_a_stored_run_goes_on_as_it_would_have(expected, optimizer, caplog):
 
 
 @pytest.mark.parametrize("expected", [V0_2], indirect=True)
-def test_a_stored_model_keeps_its_language_tags(expected):
+def test_a_stored_model_keeps_its_language_tags(expected, earlier_pruning):
     assert t2t_jax.load("model").translate(expected["targets"], to="en") == expected["back"]
 
 
