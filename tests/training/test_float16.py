@@ -54,7 +54,8 @@ def test_a_scaled_update_over_devices_and_micro_batches_equals_float32s_and_an_o
     assert_close(state, wanted, atol=1e-3)
 
     state, too_high, scale = in_float16(2**22)
-    assert scale == (2**21, 0, True) and state.skipped == 1 and too_high == sums._replace(overflowed=True)
+    assert scale == (2**21, 0, True) and state.skipped == 1 and np.isnan(too_high.grad_norm)
+    assert too_high._replace(grad_norm=sums.grad_norm) == sums._replace(overflowed=True)
     assert_close(state.params, PARAMS, atol=0)
 
 
