@@ -247,9 +247,8 @@ def run_info(args: Namespace) -> None:
 def run_plan(args: Namespace) -> None:
     from t2t_jax.tools.plan import describe
 
-    print_figures(
-        args, t2t_jax.plan(t2t_jax.load_config(args.config, args.set), args.tpu, gpu=args.gpu, hlo=args.hlo), describe
-    )
+    config = t2t_jax.load_config(args.config, args.set)
+    print_figures(args, t2t_jax.plan(config, args.tpu, gpu=args.gpu, init_from=args.init_from, hlo=args.hlo), describe)
 
 
 def run_check(args: Namespace) -> int:

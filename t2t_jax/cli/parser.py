@@ -167,7 +167,7 @@ def make_parser() -> Parser:
         "plan",
         "estimate a run's cost on GPUs or TPUs, without needing one",
         "base_ende --gpu h100",
-        (add_config, add_json),
+        (add_config, add_json, add_init_from),
     )
     target = parser.add_mutually_exclusive_group(required=True)
     target.add_argument("--tpu", metavar="TYPE", help="such as v4-8, v5e-8, v5p-16 or v6e-32")

@@ -111,14 +111,19 @@ def load_initial_model(command: Command) -> tuple[Trained | None, Start | None]:
     """The model that `init_from` names, and its path and hash."""
     if command.init_from is None:
         return None, None
-    if command.config.train.auto:
-        raise InputError("train.auto chooses a new model for the corpus", "with `init_from`, use the preset finetune")
-    model = load_model(files.path(command.init_from), _as_trained(command.model))
+    model = read_initial_model(command.config, command.init_from, command.model)
     digest = hashlib.sha256(repr(sorted(model.vocabulary.digests.items())).encode())
     for key, array in sorted(flatten_dict(model.params, sep="/").items()):
         digest.update(key.encode() + np.asarray(array, "<f4").tobytes())
-    config = model.config.replace({"vocab.size": len(model.vocabulary)})
-    return model._replace(config=config), Start(command.init_from, digest.hexdigest())
+    return model, Start(command.init_from, digest.hexdigest())
+
+
+def read_initial_model(config: Config, path: files.PathLike, maker: ModelMaker | None = None) -> Trained:
+    """The model that a run with these settings is to start from."""
+    if config.train.auto:
+        raise InputError("train.auto chooses a new model for the corpus", "with `init_from`, use the preset finetune")
+    model = load_model(files.path(path), _as_trained(maker))
+    return model._replace(config=model.config.replace({"vocab.size": len(model.vocabulary)}))
 
 
 def _as_trained(maker: ModelMaker | None) -> ModelMaker:
@@ -133,10 +138,15 @@ def rate_for(command: Command, initial: Trained) -> float:
 
 def asked_settings(command: Command, initial: Config | None, tuning_rate: float | None) -> Config:
     """The command's settings, adapted to the initial model, the task and custom parts, but not yet by `train.auto`."""
-    config = fit_limit(fit_to_task(_inherit(command.config, initial) if initial else command.config), command.config)
+    config = fit_to_start(command.config, initial)
     if config.train.needs_init_from and config.train.learning_rate is None:
         config = config.replace({"train.learning_rate": tuning_rate})
     return _mark_custom(config, command.custom) if command.custom else config
+
+
+def fit_to_start(config: Config, initial: Config | None) -> Config:
+    """The settings, adapted to the initial model, if there is one, and to the task."""
+    return fit_limit(fit_to_task(_inherit(config, initial) if initial else config), config)
 
 
 def _inherit(config: Config, initial: Config) -> Config:

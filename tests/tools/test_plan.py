@@ -170,6 +170,10 @@ def test_an_unknown_gpu_is_refused_with_the_known_ones(cli, name):
     assert "expected t4, a100, h100, l4, v100, rtx4090" in cli("plan", "base_ende", "--gpu", name, status=2).err
 
 
+def test_a_plan_of_fine_tuning_needs_the_initial_model(cli):
+    assert "name it with --init-from" in cli("plan", "finetune", "--gpu", "t4", status=2).err
+
+
 RAISES = """
 import atexit, sys
 from jax.experimental import topologies
@@ -352,6 +356,13 @@ def test_sharded_weights_are_gathered_in_parts_once_forward_and_once_back(gpu_py
     gathers = [each.bytes for each in collectives if each.kind == "all-gather"]
     in_16_bits = 2 * t2t_jax.info("base_ende", deep)["parameters"]
     assert sum(gathers) == pytest.approx(2 * in_16_bits, rel=0.01) and max(gathers) < in_16_bits / 4
+
+
+@pytest.mark.slow
+def test_a_plan_of_fine_tuning_takes_the_shape_of_the_initial_model(gpu_python):
+    t5, settings = ROOT / "tests/stored/a814a53/t5", ["train.lora_rank=2", "train.batch_tokens=256"]
+    figures = gpu_python(*plan_command("--gpu=t4", "--init-from", t5, settings=settings, preset="finetune"))
+    assert figures["fits"] and figures["disk_bytes"] < 5e6  # the paper's base model alone takes 250 MB
 
 
 @pytest.mark.slow

@@ -16,15 +16,20 @@ from t2t_jax.config import Config
 from t2t_jax.config.auto import fit_to_example
 from t2t_jax.devices.child_process import LONGEST_CAUSE, why_it_ended
 from t2t_jax.store.outputs import check_output_file, named_files
-from t2t_jax.tasks import fit_to_task
 from t2t_jax.tools.plan.targets import GpuMachine, TpuSlice
+from t2t_jax.training.starting import fit_to_start, read_initial_model
 
 log = logging.getLogger(__name__)
 FIGURES_FILE, PROGRAM_FILE, ERROR_FILE = "figures.json", "program.hlo", "error.txt"  # what the child process writes
 
 
 def plan(
-    config: Config, tpu: str | None = None, *, gpu: str | None = None, hlo: files.PathLike | None = None
+    config: Config,
+    tpu: str | None = None,
+    *,
+    gpu: str | None = None,
+    init_from: files.PathLike | None = None,
+    hlo: files.PathLike | None = None,
 ) -> dict[str, Any]:
     """Compiles the training step with XLA's TPU or GPU compiler, in a process of its own. It may take minutes.
 
@@ -32,6 +37,7 @@ def plan(
         config: The run's settings.
         tpu: A slice, such as "v5e-8".
         gpu: In place of `tpu`: "t4", "l4", "v100", "a100", "h100" or "rtx4090"; "h100-8" is eight cards.
+        init_from: The model that the run would start from, whose shape it takes.
         hlo: A file for the text of the optimised program.
 
     Returns:
@@ -45,13 +51,14 @@ def plan(
     kind, target = ("tpu", TpuSlice.parse(tpu)) if tpu is not None else ("gpu", GpuMachine.parse(str(gpu)))
     if hlo is not None:
         check_output_file(hlo, named_files(config))
+    settings = _settings_of_run(config, init_from)
     target.require_compiler()
     log.info("compiling for %s, which takes minutes for a full-size model", target.name)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         child = subprocess.run(
             [sys.executable, "-m", __name__, kind, target.name, folder],
-            input=fit_to_example(fit_to_task(config)).model_dump_json(),
+            input=settings.model_dump_json(),
             env=os.environ | target.environment(),
             capture_output=True,
             encoding="utf-8",
@@ -65,6 +72,16 @@ def plan(
         if hlo is not None and (folder / PROGRAM_FILE).exists():
             files.copy(folder / PROGRAM_FILE, files.path(hlo))
         return json.loads((folder / FIGURES_FILE).read_text(encoding="utf-8"))
+
+
+def _settings_of_run(config: Config, init_from: files.PathLike | None) -> Config:
+    """As `train` would adapt them, with a typical corpus in place of the user's."""
+    if init_from is None and config.train.needs_init_from:
+        raise InputError("this config tunes a trained model, whose shape decides the cost", "name it with `init_from`")
+    initial = None if init_from is None else read_initial_model(config, init_from).config
+    if initial and config.vocab.grow:
+        initial = initial.replace({"vocab.size": initial.vocab.size + config.vocab.grow})
+    return fit_to_example(fit_to_start(config, initial))
 
 
 def describe(figures: dict[str, Any]) -> str:

@@ -5,27 +5,27 @@ from typing import NamedTuple
 from t2t_jax.devices.hardware import Card, Link
 from t2t_jax.tools.plan.hlo import Collective, Kernel, Program
 
-# A published figure for a plain launch. A command buffer (a CUDA graph) spares the host that work, but the card
-# still has to start and drain each kernel, which a kernel's bound leaves out. So every kernel pays it.
+# The published overhead of launching one kernel. It is counted for every kernel, even inside a CUDA graph, because the
+# GPU still needs time to start and finish each one, and `_kernel_seconds` does not include that.
 LAUNCH_SECONDS = 2.6e-6
-COLLECTIVE_START_SECONDS = 8.4e-6  # of a ring, in NCCL's own model of time
-LINK_PAYLOAD_SHARE = 0.8  # the rest of a link's rate goes to its protocol
+COLLECTIVE_START_SECONDS = 8.4e-6  # the fixed latency that NCCL's own cost model gives a ring collective
+LINK_PAYLOAD_SHARE = 0.8  # The rest of a link's bandwidth is protocol overhead.
 
 
 class Shares(NamedTuple):
-    """How much of a card's peaks a kind of kernel reaches."""
+    """The fractions of a GPU's peak bandwidth and peak FLOP rate that a kind of kernel reaches."""
 
     bandwidth: float
     arithmetic: float
 
 
-# From profiles of base and big on an H100. cuDNN's attention spends its time on masks, and Triton's products on what
-# they do with their results.
+# Measured with the base and big models on an H100. The FLOP rates of the last two are low because cuDNN's attention
+# spends much time on masks, and our Triton kernels do other work beside their matrix products.
 REACHED = {"xla": Shares(0.8, 0.72), "cudnn": Shares(0.8, 0.13), "triton": Shares(0.7, 0.4)}
 
 
 class StepSeconds(NamedTuple):
-    """The parts of an update's time. They are taken not to overlap."""
+    """The parts of an update's time. They are assumed not to overlap."""
 
     kernels: float
     launches: float
