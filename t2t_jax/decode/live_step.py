@@ -31,8 +31,7 @@ def live_decoder(member: Member, cache: Cache, absent_ids: tuple[int, ...]) -> D
     """A model as a `LiveSearch` sees it."""
 
     def step(state: LiveCache, previous: Array, position: Position, rows: LiveRows) -> tuple[Array, LiveCache]:
-        with member.bound() as model:
-            logits, state = step_live(model, state, previous, position, rows)
+        logits, state = step_live(member, state, previous, position, rows)
         return without(absent_ids, logits), state
 
     def reorder(state: LiveCache, parents: Array) -> LiveCache:
@@ -42,9 +41,9 @@ def live_decoder(member: Member, cache: Cache, absent_ids: tuple[int, ...]) -> D
 
 
 def step_live(
-    model: Transformer, state: LiveCache, previous: Int[Array, "B W"], position: Position, rows: LiveRows
+    member: Member, state: LiveCache, previous: Int[Array, "B W"], position: Position, rows: LiveRows
 ) -> tuple[Float[Array, "N V"], LiveCache]:
-    """`Transformer.step` for the N live hypotheses alone. `model` must be bound to its weights.
+    """`Transformer.step` for the N live hypotheses alone.
 
     They go through the model's own layers as one row. Only attention needs to know whose they are, so its queries
     are spread over the beams, and its result is collected again.
@@ -65,10 +64,10 @@ def step_live(
             return rows.collect(heads.swapaxes(1, 2)).swapaxes(0, 1)[None]
         return method(*args, **kwargs)
 
-    with nn.intercept_methods(by_beam):
+    with nn.intercept_methods(by_beam), member.bound() as model:
         x = model.embedding(live.ids, live.positions, decoder=True)
         x, cache = model._step_output(x, tokens, cache, Places(rows.sentences, rows.collect(own_slots)), slots)
-    return model.logits(x[0]), LiveCache(cache, slots)
+        return model.logits(x[0]), LiveCache(cache, slots)
 
 
 def can_step_live(model: Transformer) -> bool:

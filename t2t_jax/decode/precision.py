@@ -131,10 +131,15 @@ def interceptor(matrices: Matrices, cache: str | None) -> Callable[..., Any]:
         if cache and isinstance(module, MultiHeadAttention) and called == "memorize" and _is_in_decoder(module):
             return Memory(*(each.astype(cache) for each in method(*args, **kwargs)))
         if cache and isinstance(module, MultiHeadAttention) and called == "attend" and _is_in_decoder(module):
-            return method(args[0].astype(cache), *args[1:], **kwargs)
+            return method(_not_transposed(args[0].astype(cache)), *args[1:], **kwargs)
         return method(*args, **kwargs)
 
     return intercept
+
+
+def _not_transposed(x: Array) -> Array:
+    """The same array. If XLA sees a transposed operand, it widens both sides of a CPU's product to float32."""
+    return compute_once(x.ravel()).reshape(x.shape)
 
 
 def _is_in_decoder(module: nn.Module) -> bool:

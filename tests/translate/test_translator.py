@@ -13,6 +13,7 @@ from t2t_jax import InputError, Sampling, Translator
 from t2t_jax.data.datasets.demo import demo_pairs
 from t2t_jax.decode import network
 from t2t_jax.decode.live_step import LiveCache, can_step_live, step_live
+from t2t_jax.decode.network import Member
 from t2t_jax.model.cache import slot_tokens
 from t2t_jax.search.search import LiveRows
 from tests.support import (
@@ -191,8 +192,8 @@ def test_a_step_on_the_live_hypotheses_gives_the_logits_of_a_whole_step(settings
         bound, rows, positions = model.bind({"params": params}), LiveRows.of(is_live, 5), np.array([1, 1, 0])
         _, cache = bound.step(bound.start(source, 3, 3), previous, 0)
         cache = cache._replace(ancestors=cache.ancestors & (positions > 0)[:, None, None])
-        state = LiveCache(cache, slot_tokens(cache))
-        lean, (lean_cache, _) = step_live(bound, state, jnp.asarray(previous), jnp.asarray(positions), rows)
+        member, state = Member(model, params), LiveCache(cache, slot_tokens(cache))
+        lean, (lean_cache, _) = step_live(member, state, jnp.asarray(previous), jnp.asarray(positions), rows)
         whole, cache = bound.step(cache, previous, positions)
         next_logits = [bound.step(each, previous, positions + 1)[0][is_live] for each in (lean_cache, cache)]
         return (lean[:4], next_logits[0]), (whole[is_live], next_logits[1])
