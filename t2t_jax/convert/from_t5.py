@@ -54,6 +54,7 @@ def read(checkpoint: ForeignCheckpoint, options: ImportOptions) -> Trained:
         raise InputError(f"{checkpoint.name}: decoder_start_token_id = {start_id!r} is not in the vocabulary")
     task, generation = options.task or prefixes.task, checkpoint.generation | prefixes.generation
     settings = {"model.start_id": start_id, "data.task": task, "data.langs": prefixes.langs, **LENGTHS}
+    settings["train.label_smoothing"] = 0.0  # as T5 was trained, which fine-tuning goes on with
     if task == "text":
         settings |= {"data.max_length": WHOLE_INPUT, **length_limit(generation)}
     config = config.replace(settings | search_settings(checkpoint.name, generation, task))

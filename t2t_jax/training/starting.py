@@ -158,6 +158,8 @@ def _inherit(config: Config, initial: Config) -> Config:
             raise InputError(f"{key} = {value!r}, but the initial model has {required[key]!r}", "leave the setting out")
     # Training can make a model worse, and then the initial one is the one to keep.
     offered = settings_with(initial, *roles.INHERITED_UNLESS_SET) | {"train.select": "valid_loss"}
+    if config.train.needs_init_from:  # Other smoothing would move the validation loss more than a short run does.
+        offered["train.label_smoothing"] = initial.train.label_smoothing
     if initial.data.task == "text" and config.data.langs and not initial.data.langs:  # BART is taught to translate
         offered["data.task"] = "translation"
     # The tuned model keeps the initial model's maximum length, unless the user says otherwise.

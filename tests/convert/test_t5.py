@@ -275,6 +275,21 @@ def test_auto_never_trains_t5_in_float16_and_no_export_is_in_it(german, tmp_path
         german.export(tmp_path / "out", "ctranslate2", quantization="float16")
 
 
+@pytest.mark.parametrize(
+    ("preset", "settings", "smoothing"),
+    [
+        ("finetune", [], 0.0),
+        ("finetune", ["train.label_smoothing=0.1"], 0.1),
+        ("base_ende", ["data.dataset=none"], 0.1),
+    ],
+)
+def test_finetune_goes_on_without_label_smoothing_as_t5_was_trained(german, tmp_path, preset, settings, smoothing):
+    german.save(tmp_path / "model")
+    config = t2t_jax.load_config(preset, settings).replace({"data.train": [write_corpus(tmp_path, 20)]})
+    t2t_jax.prepare(config, tmp_path / "run", init_from=tmp_path / "model")
+    assert t2t_jax.info(tmp_path / "run")["config"]["train"]["label_smoothing"] == smoothing
+
+
 @slow
 def test_ids_without_text_share_the_softmax_but_are_never_written(german):
     params, vocabulary = jax.tree.map(np.array, german.params), german.vocabulary
