@@ -27,7 +27,8 @@ def signature(name: str, value: Any) -> str:
     if inspect.isclass(value) and issubclass(value, pydantic.BaseModel | Exception):
         return name
     parameters = inspect.signature(value).parameters.values()
-    kept = [each.replace(annotation=each.empty) for each in parameters if each.name not in ("self", "parent", "name")]
+    hidden = ("parent", "name") if inspect.isclass(value) else ("self",)
+    kept = [each.replace(annotation=each.empty) for each in parameters if each.name not in hidden]
     text = re.sub(r"<function (\w+) at \w+>|<class '[\w.]*\.(\w+)'>", r"\1\2", f"{name}{inspect.Signature(kept)}")
     return re.sub(r"parts=Parts\(.*?\)", "parts=Parts()", text)
 

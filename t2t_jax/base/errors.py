@@ -13,8 +13,8 @@ class InputError(ValueError):
 
     Args:
         cause: What is wrong.
-        remedy: What mends it. A setting or an argument is named in backticks, as in "give `data.langs=en-de`", and
-            the command line words that as its flag.
+        remedy: How to fix it. It names settings and arguments in backticks, as in "give `data.langs=en-de`". The
+            command line shows the corresponding flag instead.
     """
 
     def __init__(self, cause: str, remedy: str = "") -> None:
@@ -27,7 +27,7 @@ class InputError(ValueError):
         return {option["name"] for option in OPTION.finditer(self.remedy)}
 
     def within(self, place: object) -> "InputError":
-        """The same problem, with where it arose put before its cause."""
+        """Returns the same error, with `place`, such as a file's name, added at the start of its message."""
         return InputError(f"{place}: {self.cause}", self.remedy)
 
 

@@ -356,11 +356,11 @@ class Config(_Section):
         return rows if rows < 64 else rows - rows % 8  # accelerators come in eights
 
     def flat(self, *, only_set: bool = False) -> dict[str, Any]:
-        """Returns the settings by dotted key. With `only_set`, those that were left to their default are left out."""
+        """Returns the settings by dotted key. With `only_set`, it returns only those that were set explicitly."""
         return flatten(self.model_dump(mode="json", exclude_unset=only_set))
 
     def replace(self, changes: Mapping[str, Any]) -> "Config":
-        """Returns a checked copy, with `changes` from dotted keys to their new values."""
+        """Returns a validated copy with some settings changed. `changes` maps dotted keys to new values."""
         return from_flat({**self.flat(only_set=True), **changes}, self._preset, self._preset_keys - set(changes))
 
 

@@ -35,7 +35,7 @@ class Sampling:
         temperature: Divides the logits. Above 1, draws vary more.
         top_k: Draws from this many of the likeliest tokens.
         top_p: Draws from the fewest likeliest tokens whose probabilities add up to this.
-        seed: With a line's number, it fixes that line's draws.
+        seed: The random seed. A line's samples depend only on this seed and the line's number.
     """
 
     temperature: float = 1.0

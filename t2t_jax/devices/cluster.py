@@ -38,7 +38,7 @@ def connect(
     JAX's compilation cache is turned off if it cannot be written, and for several processes on GPUs or CPUs.
 
     Args:
-        device: "tpu", "gpu" or "cpu", to fail unless JAX runs on that kind. By default, any kind will do.
+        device: "tpu", "gpu" or "cpu". The call fails if JAX cannot use that device. By default, any is accepted.
         coordinator: The address of process 0, as "HOST:PORT".
         num_processes: How many processes take part.
         process_id: This process's number, from 0.

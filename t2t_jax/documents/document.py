@@ -41,8 +41,8 @@ def translate_document(
         translator: The model.
         text: The whole document.
         format: "markdown", "html", "srt", "vtt" or "po".
-        name: What the error for a malformed document calls it.
-        fuzzy: Whether new entries of a PO file are marked for review, as gettext's tools expect of a machine's.
+        name: The document's name in error messages.
+        fuzzy: Whether new entries of a PO file are marked as fuzzy, so that someone reviews them.
         **options: Those of `Translator.search` that choose the search and the target language.
 
     Returns:

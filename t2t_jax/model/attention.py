@@ -35,7 +35,7 @@ def scaled_dot_product_attention(
         values: V, as [..., S, d_v].
         mask: [..., T, S], true where a query may attend to a key.
         bias: [..., T, S], added to the scaled scores. The paper has none.
-        on_weights: Gets the weights [..., T, S], and returns those to use, as dropout does.
+        on_weights: A function, such as dropout, that is applied to the attention weights [..., T, S].
 
     Returns:
         For each query, a weighted mean of the values: [..., T, d_v].
@@ -142,10 +142,11 @@ class MultiHeadAttention(nn.Module):
         tokens: Tokens | None = None,
         memory_tokens: Tokens | None = None,
     ) -> Float[Array, "B H T d_v"]:
-        """Equation 1 in every head: from queries [B, H, T, d_k] to [B, H, T, d_v]. The rest is as in the call.
+        """Applies Equation 1 in every head, to queries [B, H, T, d_k]. The other arguments are as in `__call__`.
 
-        In a search, T runs over the hypotheses, which all have the same position, and self-attention's S over
-        the cache's slots. So go by the tokens' `positions`, never by an index.
+        It returns [B, H, T, d_v]. In a search, axis T holds the hypotheses, which all have the same position, and
+        self-attention's axis S holds the cache's slots. So read positions from `tokens.positions`, and never from an
+        array index.
         """
         keys, values = memory.keys.mT, memory.values
         allowed, bias = mask if isinstance(mask, BiasedMask) else (mask, None)

@@ -15,7 +15,7 @@ from t2t_jax.model.attention import Memory
 class Cache(NamedTuple):
     """The keys and values of the source, and of the target so far, for W hypotheses a sentence.
 
-    Step t fills the W slots from t·W. Slots never move: each hypothesis attends to the slots that it and
+    Step t fills W slots, starting at index t·W. Slots never move: each hypothesis attends to the slots that it and
     its ancestors filled. With W = 2, if both hypotheses go on from the second after step 0, then at step 1
 
         ancestors = [[0, 1, 1, 0],

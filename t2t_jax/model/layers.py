@@ -95,12 +95,12 @@ class DecoderLayer(nn.Module):
 
         Args:
             x: The target's vectors: [B, T, D].
-            encoded: The encoder's output, [B, S, D], or the cross attention's memory of it.
+            encoded: The encoder's output, [B, S, D], or the cross attention's keys and values for it, as a `Memory`.
             self_mask: [B, T, T], true where a token may attend to another. With `past`, it is [B, T, slots].
             cross_mask: [B, T, S], true where a target token may attend to a source token.
             train: Whether dropout is on.
-            past: The self-attention's memory of earlier steps.
-            slot: Where in `past` the keys and values of `x` go.
+            past: The self-attention's keys and values from earlier steps.
+            slot: The index in `past` at which the keys and values of `x` are written.
             tokens: The segments and positions of `x`, which are handed to attention.
             source_tokens: The same for `encoded`.
             past_tokens: The same for the slots of `past`.

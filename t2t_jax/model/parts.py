@@ -29,11 +29,13 @@ class Parts:
         attention: A subclass of `MultiHeadAttention`, most simply one that overrides `attend`.
         feed_forward: Maps [..., D] to [..., D].
         norm: Maps [..., D] to [..., D].
-        positions: Takes the scaled embeddings [B, L, D] and their positions, [B, L] or in a search [B, 1] or
-            [1, 1], and returns [B, L, D]. By default, the encoding that `model.positions` names is added.
-        cross_attention: For the decoder's attention to the source, if that is not to be `attention`.
-        position_bias: Takes how far each key comes after its query, [B, T, S] or [1, T, S], and whether the stack is
-            causal. Returns what the stack's self-attention adds to its scores, with an axis of heads: [B, H, T, S].
+        positions: Its arguments are the scaled embeddings, [B, L, D], and their positions. It returns [B, L, D]. The
+            positions are [B, L], except in a search, where they are [B, 1] or [1, 1]. By default, the encoding that
+            `model.positions` names is added.
+        cross_attention: The decoder's attention to the source. By default, `attention` is used there too.
+        position_bias: Returns a bias, [B, H, T, S], that is added to the self-attention scores. Its first argument is
+            each key's position minus its query's position, [B, T, S] or [1, T, S]. Its second argument is true in the
+            decoder, where attention is causal.
     """
 
     attention: Callable[[ModelConfig], MultiHeadAttention] = MultiHeadAttention
@@ -44,7 +46,7 @@ class Parts:
     position_bias: Callable[[ModelConfig], nn.Module] | None = None
 
     def with_settings(self, config: ModelConfig) -> "Parts":
-        """Returns these parts, with those that `config` chooses. A part that would undo a setting is refused."""
+        """Fills in the missing parts from `config`. It raises an error if a given part contradicts a setting."""
         parts = self
         for name, part in _chosen_by(config).items():
             if getattr(self, name) == getattr(PAPER, name):

@@ -29,7 +29,7 @@ def same_sentence(queries: Tokens, keys: Tokens) -> Bool[Array, "B T S"]:
 
 
 class Transformer(nn.Module):
-    """The paper's model. Both sides end with the end token and have no start token: it shifts the target itself.
+    """The paper's model. Sentences end with the end token. They need no start token: the model shifts the target.
 
     Attributes:
         config: The sizes and options of the network.
@@ -140,10 +140,10 @@ class Transformer(nn.Module):
         Args:
             cache: From `start`, or from the last step.
             previous: Each hypothesis's last token, [B, W]. It is ignored at position 0.
-            position: That of the token to predict, from 0: one for all rows, or [B].
+            position: The position of the token to predict, counted from 0. It is a scalar, or an array [B].
 
         Returns:
-            Float32 logits, [B, W, V], and the cache for the next step. Beyond the cache's room, the logits are NaN.
+            Float32 logits, [B, W, V], and the cache for the next step. If the cache is full, the logits are NaN.
         """
         rows, beam_size, slots = cache.ancestors.shape
         room = slots // beam_size

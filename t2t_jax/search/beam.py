@@ -55,9 +55,9 @@ def beam_search(
     """Searches any model for its best outputs, by log P / penalty(length, alpha).
 
     Args:
-        step: From (state, previous tokens [B, W], position) to (logits [B, W, V], state).
+        step: A function that takes (state, previous tokens [B, W], position) and returns (logits [B, W, V], state).
         state: What `step` starts from: a tree of arrays with a leading axis of B.
-        limits: Each row's most tokens, [B]. A hypothesis that reaches the limit ends there.
+        limits: The maximum number of tokens for each row, [B]. A hypothesis that reaches the limit ends there.
         max_length: A static bound on `limits`, T.
         eos_id: The end token.
         beam_size: The number of live hypotheses a row, W. With 1 the search is greedy.
@@ -66,11 +66,11 @@ def beam_search(
         penalty: `length_penalty`, `power_penalty`, or another function that grows with the length.
         prefix: Tokens that each row must start with, [B, any], padded with -1.
         min_length: The number of tokens that must come before the end token.
-        banned_ids: Tokens that never come. Like `prefix`, they leave the others' probabilities as they are.
-        reorder: Makes hypothesis w of `state` go on from hypothesis `parents[:, w]`. The default suits a
-            state whose arrays are all [B, W, ...].
-        wildcard_ids: Where `prefix` has -2, one of these tokens must come, such as one that starts a word.
-        no_repeat_ngram: If above 0, no hypothesis has a run of this many tokens twice, unless its prefix does.
+        banned_ids: Tokens that are never generated. The other tokens' probabilities are not renormalised.
+        reorder: A function of (state, parents) that returns the state in which hypothesis w continues hypothesis
+            `parents[:, w]`. The default suits a state whose arrays are all [B, W, ...].
+        wildcard_ids: The tokens that are allowed where `prefix` has the value -2, such as all tokens that start a word.
+        no_repeat_ngram: If above 0, no sequence of this many tokens is repeated, except within the prefix.
 
     Returns:
         Each row's `nbest` hypotheses, best first, with ids of shape [B, nbest, T].

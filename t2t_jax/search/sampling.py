@@ -45,7 +45,7 @@ def sample(
 
     Args:
         key: One JAX random key, or one for each row, [B], which makes a row's draws independent of its batch.
-        num_samples: The number of independent draws a row, W, which is what `step` sees.
+        num_samples: The number of independent samples for each row. It is the size W of the arrays that `step` gets.
         temperature: Divides the logits.
         top_k: Draws from this many of the likeliest tokens.
         top_p: Draws from the fewest likeliest tokens whose probabilities add up to this.

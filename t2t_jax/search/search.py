@@ -23,7 +23,7 @@ ReorderFn = Callable[[State, Int[Array, "B W"]], State]
 
 
 class Hypotheses(NamedTuple):
-    """A search's output for B rows; a beam's is best first. Where there is no hypothesis, the score is -inf."""
+    """A search's output for B rows. Beam search puts the best first. A missing hypothesis has a score of -inf."""
 
     ids: Int[Array, "B W T"]
     lengths: Int[Array, "B W"]  # counting the end token, which one that was cut off at its limit lacks

@@ -94,7 +94,9 @@ def load_checkpoints(work: WorkFolder, steps: Sequence[int], model: ModelMaker |
     """The mean of the checkpoints of these steps."""
     from t2t_jax.store.checkpoints import mean_params  # Orbax is slow to load
 
-    log.info("weights: %s %s", "the mean of steps" if len(steps) > 1 else "step", ", ".join(map(str, steps)))
+    log.info(
+        "the weights are %s %s", "the mean of steps" if len(steps) > 1 else "from step", ", ".join(map(str, steps))
+    )
     config, vocabulary = work.stored_config(), load_vocabulary(work.data, work.stored_tokens())
     shapes = param_shapes(build_model(config.model, len(vocabulary), model))
     return Trained(config, vocabulary, mean_params(work.checkpoints, steps, shapes))

@@ -84,14 +84,14 @@ def score_translations(
             sentences can differ in their number of references.
         style: "sacrebleu", or the tokenised BLEU of the "paper" or of "multi30k" results.
         lang: The target language in any spelling, such as "de", "zho_Hans" or "Thai". It picks the tokeniser.
-            Without it, the script of the first reference does.
+            By default, the tokeniser is chosen from the first reference's writing system.
         confidence: Whether to add a 95% interval by a seeded bootstrap: the mean ± half-width that sacreBLEU prints.
         tokenize: One of sacreBLEU's tokenisers, such as "13a", "zh" or "char", in place of the one that `lang` picks.
 
     Returns:
-        `bleu`, `chrf`, `chrf++`, `signature` and `lines`, and with `confidence` also `bleu_interval`. In another style
-        than "sacrebleu", these describe that style's score, and `style`, `sacrebleu`, `sacrebleu_signature` and
-        `sacrebleu_interval` are added.
+        `bleu`, `chrf`, `chrf++`, `signature` and `lines`, and with `confidence` also `bleu_interval`. If you choose
+        another `style`, those keys hold the score in that style. The standard score is then under `sacrebleu`,
+        `sacrebleu_signature` and `sacrebleu_interval`, and the style's name is under `style`.
 
     Example:
         >>> round(score_translations(["Ein Hund rennt weg."], ["Ein Hund rennt weg."], lang="de")["bleu"])

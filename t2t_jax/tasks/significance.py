@@ -44,7 +44,8 @@ def compare(
     gets a p-value of 1, where sacreBLEU calls even a copy of the baseline significantly different. Text is scored in
     NFC, as in `score_translations`.
 
-    The p-values are about the test set alone. Two seeds of one recipe often differ by them; `sweep` compares recipes.
+    The p-values account only for the choice of test sentences, so two seeds of the same recipe often differ
+    significantly. To compare recipes, use `sweep`.
 
     Args:
         systems: Each system's translations of the same sentences. The first is the baseline.

@@ -83,8 +83,9 @@ class AttentionMaps:
 
         Args:
             file: An .html page, which shows everything, or a .pdf, .svg or .png picture, which needs the `plots` extra.
-            kind: "encoder", "decoder" or "cross" attention. By default a grid has all, and lines have the encoder's.
-            layer: One layer, counted from 1. By default a grid has all, and lines have the last.
+            kind: "encoder", "decoder" or "cross" attention. By default, a grid shows all three kinds, and a line
+                drawing shows the encoder's.
+            layer: One layer, counted from 1. By default, a grid shows all layers, and a line drawing shows the last.
             heads: The heads to draw, counted from 1. By default, all.
             word: Draws only the lines from this word, with all heads in one panel. It is a word of the source for
                 the encoder, and otherwise of the target.
@@ -156,9 +157,9 @@ def attention_maps(translator: Translator, sentence: str, target: str | None = N
     """Records where each head attends while the model reads a sentence and writes its translation.
 
     Args:
-        translator: The model, as `load` gives it.
+        translator: The model that `load` returns.
         sentence: The source, of up to 127 tokens. For a multilingual model, it may start with a tag such as >>fr<<.
-        target: The translation to follow. The default is the model's own.
+        target: The translation to record attention for. By default, the model's own translation is used.
 
     Returns:
         The tokens and the weights, which `save` can draw.

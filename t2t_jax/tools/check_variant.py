@@ -26,7 +26,7 @@ def check_variant(model: Transformer) -> None:
         model: A `Transformer` with `parts` of your own, or a subclass. A small one is enough.
 
     Raises:
-        AssertionError: With each property that the model lacks.
+        AssertionError: If a check fails. The message lists every failed check.
     """
     model = model.clone(config=model.config.model_copy(update={"dtype": "float32"}))
     rng = np.random.default_rng(0)

@@ -67,24 +67,26 @@ def sweep(
 ) -> dict[str, Any]:
     """Trains every combination of some settings with several seeds, and compares them on the validation set.
 
-    Finished runs are kept, and stopped ones resume. Processes that make the same call share the runs among them.
+    Finished runs are kept, and stopped ones resume. If several processes make the same call, they divide the runs among
+    themselves.
 
     Args:
         config: The settings that all runs have.
         workdir: The sweep's folder. Each run has a work folder in it, such as `model.dropout=0.1/seed0`.
         vary: The values of each dotted key, such as `{"model.dropout": [0.1, 0.3]}`.
         seeds: The number of runs of each combination. Their seeds count up from `train.seed`.
-        metric: What rows are compared by: "valid_chrf", "valid_f1", "valid_bleu", "valid_loss", "valid_rougeL" or
+        metric: The metric for comparing rows: "valid_chrf", "valid_f1", "valid_bleu", "valid_loss", "valid_rougeL" or
             "valid_exact_match". By default it is the first of these that the task has.
         data_dir: Where datasets are looked for and downloaded to.
         init_from: A model that every run starts from.
         on_data_ready: Called on every host between the data step and training.
 
     Returns:
-        `metric` and `rows`. A row has `name`, `settings`, `runs` (work folders), those of them that `diverged`, the
-        `seeds` of the others, and their `mean` and `std` by metric. Each row but the `baseline` that it names has its
-        `difference` from that, a `p_value`, and whether it `stands_out` from the seeds' spread. What cannot be told,
-        as with one seed, is None.
+        `metric` and `rows`. Each row has a `name`, its `settings`, and its work folders under `runs`. `diverged` lists
+        the runs that diverged. `seeds`, `mean` and `std` describe the remaining runs. `baseline` names the row that
+        this row is compared with. `difference` and `p_value` are the result of that comparison, and `stands_out` says
+        whether the difference exceeds the variation between seeds. A value that cannot be computed, such as `std` with
+        one seed, is None.
     """
     vary, root = vary or {}, files.path(workdir)
     check_metric(metric)
@@ -118,10 +120,10 @@ def sweep_table3(
     on_data_ready: Callable[[], None] | None = None,
     seeds: int = 1,
 ) -> list[str]:
-    """The `sweep` of the paper's Table 3, with each row in `workdir/ROW`.
+    """Runs the `sweep` of the paper's Table 3, with each row in `workdir/ROW`.
 
     Args:
-        base: The settings of the base row. The others scale its sizes as the paper scales its own.
+        base: The settings of the base row. The other rows change its sizes by the same factors as in the paper.
         workdir: The sweep's folder.
         rows: Names, such as "C-layers2", or groups, such as "C". By default, all.
         data_dir: Where datasets are looked for and downloaded to.

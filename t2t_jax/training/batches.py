@@ -83,9 +83,9 @@ class Batches(Iterator[Batch]):
     """An endless iterator of batches, which `batches` makes.
 
     Attributes:
-        position: Three integers that say which batch comes next, on any number of hosts. Save them as you like,
-            and pass them to `batches` to go on from there. The first is the epoch.
-        vocabulary: That of the ids, or None if they were given without one.
+        position: Three integers that say which batch comes next, on any number of hosts. Pass them to `batches` to
+            resume from that batch. The first is the epoch.
+        vocabulary: The vocabulary that encoded the sentences. It is None if `batches` was given ids and no vocabulary.
     """
 
     def __init__(
@@ -113,10 +113,10 @@ def batches(
     Args:
         data: A work folder in which `prepare` or `train` has run, or a list of source sentences.
         targets: The translations of those sentences. A sentence is text, or ids that end with the end token.
-        config: Gives `train.seed`, `train.batch_tokens`, `train.augment` and the rows' lengths. By default it is
-            the work folder's, or for lists the paper's.
-        vocabulary: For sentences that are text, and for `train.augment`.
-        position: The `position` of an earlier iterator, to go on from.
+        config: Gives `train.seed`, `train.batch_tokens`, `train.augment` and the rows' lengths. The default is the work
+            folder's config, or the paper's settings if `data` is a list.
+        vocabulary: Needed if the sentences are text, and for `train.augment`.
+        position: The `position` of an earlier iterator, from which this one resumes.
         host: This host's number, from 0.
         hosts: How many hosts share each batch. If they cannot share its rows equally, rows of padding are added.
 

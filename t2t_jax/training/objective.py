@@ -64,11 +64,11 @@ class Sums(NamedTuple):
 
 
 def cross_entropy(logits: Float[Array, "B T V"], target: Tokens, label_smoothing: float = 0.1) -> LossSums:
-    """-Σ q log softmax(logits), where q is 1 - ε on the right id and ε / (V - 1) on every other.
+    """Computes -Σ q log softmax(logits), where q is 1 - ε for the correct id and ε / (V - 1) for every other id.
 
     Args:
         logits: [B, T, V], in any floating type.
-        target: The right ids, [B, T]. Padding does not count.
+        target: The correct ids, [B, T]. Padding does not count.
         label_smoothing: ε.
 
     Returns:

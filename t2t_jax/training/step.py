@@ -44,7 +44,7 @@ def train_step(
 ) -> tuple[TrainState, LossSums]:
     """Makes one update on the mean loss per target token.
 
-    On a GPU, the kernels that the model's settings leave to `auto` are tried when this is first traced, as in `train`.
+    On a GPU, the first call tests the GPU kernels and chooses among them, unless the model's settings name them.
 
     Args:
         state: From `init_state`, or from the last update.

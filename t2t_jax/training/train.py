@@ -88,20 +88,21 @@ def train(
         data_dir: Where datasets are looked for and downloaded to.
         init_from: A model whose weights, shape and vocabulary the run starts from, at step 0.
         data_from: A work folder whose prepared corpus is copied, in place of preparing it again.
-        test: Whether to score the test sets. A finished run that has such scores keeps them either way.
+        test: Whether to score the test sets. A finished run always keeps the scores that it has.
         profile: The first and last step to write a JAX trace of, in `workdir/profile`.
         on_data_ready: Called on every host between the data step and training.
-        model: A `Transformer` with parts of your own, whose `vocab_size` is replaced by the vocabulary's; or a
-            function from (`ModelConfig`, vocabulary size) to one. `load` and any later `train` need it again.
+        model: A `Transformer` with parts of your own. Its `vocab_size` is replaced by the vocabulary's size. You can
+            also give a function that builds one from a `ModelConfig` and a vocabulary size. Pass the same argument to
+            `load`, and to `train` when you resume.
         optimizer: An optax optimizer in place of the config's. `train.max_grad_norm` and `train.freeze` still apply.
         objective: A function from (model, params, micro-batch, dropout key) to `LossSums`, in place of the
-            cross-entropy. The gradient is that of its summed `loss` over its summed `tokens`. It may also return
-            (`LossSums`, {name: a sum}); each such term is logged per token, as `objective/NAME`.
+            cross-entropy. Training minimises its summed `loss` divided by its summed `tokens`. To log further terms,
+            return (`LossSums`, {name: sum}). Each sum is logged per token, as `objective/NAME`.
         callbacks: Functions of (metrics, `TrainState`), called on every host for each line of the log. The next
             update reuses the state's memory, so copy what you want to keep.
 
     Returns:
-        What it writes to `results.json`: the scores, the run's cost, and all that it takes to repeat the run.
+        The contents of `results.json`: the scores, the run's cost, and the details needed to repeat the run.
     """
     from t2t_jax.training.disk import check_disk  # Orbax is slow to load
     from t2t_jax.training.loop import fit, restore

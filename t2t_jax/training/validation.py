@@ -95,7 +95,7 @@ def warn_of_long_sources(run: Run) -> None:
     """Once for the whole run, in place of the translator's warning at every validation."""
     counts = {each.key: _count_long_sources(run, each) for split in ("valid", "test") for each in run.data.sets(split)}
     if where := ", ".join(f"{count:,} in {key}" for key, count in counts.items() if count):
-        remedy = "are cut" if task_for(run.config).reads_whole else "are taken in pieces"
+        remedy = "are cut" if task_for(run.config).reads_whole else "are translated in chunks"
         log.warning(
             "sources of more than data.max_length = %d tokens %s: %s", run.config.data.max_length, remedy, where
         )

@@ -29,10 +29,11 @@ def load(
     """Opens a trained model.
 
     Args:
-        folder: A model folder; a checkpoint, as in DIR/checkpoints/1500; or a work folder, which means its
-            finished model or else its best checkpoint if it selects, or its latest.
-        model: For a custom model, what was given to `train`. One with other parts is refused.
-        ensemble: Further models with its vocabulary, each given as `folder` is. Their probabilities are averaged.
+        folder: A model folder, a checkpoint such as DIR/checkpoints/1500, or a work folder. A finished work folder
+            gives its final model. An unfinished one gives its best checkpoint if `train.select` is set, and otherwise
+            its latest.
+        model: For a custom model, the `model` argument that was given to `train`. A model with other parts is refused.
+        ensemble: The folders of further models with the same vocabulary. All the models' probabilities are averaged.
         precision: The type of a search's matrix products: "float32", "bfloat16", "float16" or "int8". By default it
             is a 16-bit type where the processor is faster in one. `score` and the weights are not affected.
 
@@ -53,7 +54,7 @@ def average(workdir: files.PathLike, last: int = 5, *, model: ModelMaker | None 
     Args:
         workdir: A work folder.
         last: How many of its last checkpoints to take. If it has fewer, all are taken.
-        model: For a custom model, what was given to `train`.
+        model: For a custom model, the `model` argument that was given to `train`.
 
     Returns:
         The model whose weights are their mean.
@@ -77,13 +78,13 @@ def import_model(
     revision: str | None = None,
     task: str | None = None,
 ) -> Translator:
-    """Reads a model in transformers' format: Marian, T5 and its kin, BART, mBART-50, M2M-100 or NLLB-200.
+    """Reads a model in transformers' format: Marian, the T5 family, BART, mBART-50, M2M-100 or NLLB-200.
 
     Args:
         source: A folder, or a Hugging Face name such as "google-t5/t5-small".
-        langs: The languages, such as "en-de". A T5 model gets the prefix that its checkpoint lists for them. Without
-            them it keeps all that are listed, and `to` chooses one.
-        source_prefix: In place of that, the text that a T5 model is given before every sentence. It may be empty.
+        langs: The languages, such as "en-de". A T5 model uses the task prefix that its checkpoint lists for this pair.
+            Without `langs`, it keeps every listed prefix, and the option `to` chooses one when you translate.
+        source_prefix: Your own task prefix, which a T5 model is given before every sentence. It may be empty.
         revision: A branch, tag or commit of a Hugging Face name.
         task: "translation" or "text". By default it is text for a model that does not translate, such as BART.
 

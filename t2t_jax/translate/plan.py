@@ -105,7 +105,7 @@ class SearchPlan:
             raise InputError(f"a model for {config.data.task} takes each line whole", "give `split=long`")
 
         if options.get("truncate") and not task.reads_whole:
-            raise InputError(f"a model for {config.data.task} takes a long line in pieces", "leave `truncate` out")
+            raise InputError(f"a model for {config.data.task} splits a long line itself", "leave `truncate` out")
 
         source_language, target_language = (
             None if not tag or is_group(tag) else tag for tag in config.data.languages or (None, None)

@@ -84,7 +84,7 @@ def _take_tags(line: str, target_tag: str | None, vocabulary: Vocabulary) -> tup
 
 
 class Translation(NamedTuple):
-    """One hypothesis. For a line that was translated in chunks, these are the chunks' joined or summed."""
+    """One hypothesis. If a line was translated in chunks, their texts are joined and their scores are summed."""
 
     text: str
     score: float  # what the search ranks by: log_prob over the length penalty, or for a sample log_prob

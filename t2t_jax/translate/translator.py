@@ -45,12 +45,12 @@ MAX_LINES_NAMED = 20  # in one warning
 
 
 class Translator:
-    """A trained model at work on this host's devices. `load`, `average` and `import_model` each return one.
+    """A trained model that runs on this host's devices. `load`, `average` and `import_model` each return one.
 
     Args:
         config: The settings that the model was trained with.
         vocabulary: Its vocabulary.
-        params: Its weights, which must suit the other two.
+        params: Its weights, whose shapes must match `config` and `vocabulary`.
         model: For a custom model, as in `train`.
         precision: As in `load`.
 
@@ -109,7 +109,7 @@ class Translator:
         """Translates the lines of a document.
 
         Args:
-            sentences: The source text, a line each. A line may hold any number of sentences.
+            sentences: A list of source lines. A line may hold any number of sentences.
             **options: Those of `search`. Here `split` is "sentences" by default, unless `nbest` is above 1.
 
         Returns:
@@ -119,35 +119,36 @@ class Translator:
         return [best.text for best, *_ in search_lines(self, plan, sentences)]
 
     def search(self, sentences: Iterable[str], **options: Unpack[SearchOptions]) -> list[list[Any]]:
-        """Finds translations, with their scores. The options are the arguments after `sentences`.
+        """Finds translations, with their scores. An option overrides the model's `decode` setting of the same name.
 
         Args:
-            sentences: The source text, a line each. A line that is too long for the model is taken in pieces.
-            search: In place of the model's `decode.search`: "exact" is the paper's, and "fast" does less work.
-            beam_size: In place of its `decode.beam_size`.
-            alpha: In place of its `decode.alpha`.
-            length_penalty: In place of its `decode.length_penalty`.
-            min_length_ratio: In place of its `decode.min_length_ratio`: the fewest tokens of the output for each of the
-                source. Like the penalty, it does not apply to greedy search.
-            max_extra_length: In place of its `decode.max_extra_length`: by how many tokens the output may be longer
-                than its source. Output that is cut off there gets a warning. Giving it turns `decode.more_room` off.
-            min_length: In place of its `decode.min_length`: the fewest tokens of the output, as transformers counts.
-            max_length: In place of its `decode.max_length`: the most, likewise. It replaces `max_extra_length`.
-            no_repeat_ngram: In place of its `decode.no_repeat_ngram`: no run of this many tokens is written twice.
-            truncate: For the task "text": reads only the start of a line that is too long, and does not refuse it.
-            nbest: How many hypotheses to return for each sentence, by default 1. The model's beam is widened if it
-                has fewer.
-            mbr: Searches or samples this many candidates for each sentence, and ranks them by how well each agrees
-                with the others by chrF, which becomes its score. The model's beam is widened if it has fewer.
-            sampling: A `Sampling`, to draw the hypotheses at random in place of beam search, whose options it refuses.
+            sentences: A list of source lines. A line that is too long for the model is translated in chunks.
+            search: "exact" is the paper's beam search, and "fast" prunes unlikely hypotheses.
+            beam_size: The beam size. With 1, the search is greedy.
+            alpha: The exponent of the length penalty. Higher values give longer output.
+            length_penalty: The form of the length penalty, "paper" or "power".
+            min_length_ratio: The output's minimum length, as a multiple of the source's length. Like the penalty, it
+                does not apply to greedy search.
+            max_extra_length: The output may have this many tokens more than its source. Output that is cut off there
+                gets a warning. Giving it turns `decode.more_room` off.
+            min_length: The output's minimum length in tokens. As in transformers, the start token counts.
+            max_length: The output's maximum length in tokens, including the start token. If it is set,
+                `max_extra_length` is ignored.
+            no_repeat_ngram: Forbids repeating any sequence of this many tokens.
+            truncate: For the task "text", truncates a line that is too long. By default, such a line is an error.
+            nbest: How many hypotheses to return for each sentence, by default 1. The beam size is raised to this number
+                if necessary.
+            mbr: The number of candidates for minimum Bayes risk decoding. Each candidate's score is its chrF against
+                the others. The beam size is raised to this number if necessary.
+            sampling: A `Sampling`, to draw hypotheses at random. It cannot be combined with beam search's options.
             split: With "long", the default, the model sees each line as it is written, unless it is too long. With
                 "sentences" it sees one sentence at a time, and links, placeholders, markup and numbers are kept.
             to: The target language of a multilingual model, for each line that starts with no tag such as >>de<<.
-            glossary: Terms and the translations that they must get: a mapping, or a corpus of one file or two.
+            glossary: Terms and their required translations, as a mapping or as a corpus of one or two files.
             details: If true, adds each token's log-probability and a word alignment, at the cost of one more pass.
-            prefixes: For each sentence, text that its translation must start with. A space at its end ends its last
-                word, which the model may otherwise lengthen.
-            first_line: The first sentence's number, by default 1, for messages and for seeding each line's draws.
+            prefixes: For each sentence, text that its translation must start with. End it with a space, or the model
+                may add letters to its last word.
+            first_line: The number of the first line, by default 1. Warnings and sampling use the line numbers.
 
         Returns:
             For each sentence, up to `nbest` hypotheses, best first; samples are in no order. A blank sentence has a
@@ -175,7 +176,7 @@ class Translator:
         return self.score_ids(self.vocabulary.encode(tagged), self.vocabulary.encode_targets(lines, tagged))
 
     def score_ids(self, sources: Sequence[Sequence[int]], targets: Sequence[Sequence[int]]) -> list[float]:
-        """`score` for a list of ids for each sentence. No end token is added."""
+        """Like `score`, but each sentence is a list of ids. No end token is added."""
         if len(sources) != len(targets):
             raise InputError(f"there are {len(sources)} sources, but {len(targets)} targets")
         for name, sentences in (("source", sources), ("target", targets)):
@@ -243,7 +244,7 @@ def _warn_of_shortfalls(segments: Sequence[Segment], results: Sequence[Result], 
         count = len({segment.line_number for segment in segments})
         log.warning(
             f"{len(too_long):,} of {count:,} lines had more than the model's {plan.max_source_tokens} tokens in one "
-            f"segment, which is taken in pieces: {_name_lines(too_long)}"
+            f"segment, which is translated in chunks: {_name_lines(too_long)}"
         )
     if truncated := lines_with(Shortfall.TRUNCATED):
         log.warning(f"{_name_lines(truncated)}: only the first {plan.max_source_tokens:,} tokens are read")

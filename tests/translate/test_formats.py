@@ -665,4 +665,4 @@ def test_python_refuses_what_the_command_does(translator):
 def test_a_warning_names_the_line_of_the_document(translator, caplog):
     with caplog.at_level(logging.WARNING):
         t2t_jax.translate_document(translator, f"<hr>\n\n<p>{'the dog ' * 200}", "html")
-    assert "in pieces: line 3" in caplog.text
+    assert "in chunks: line 3" in caplog.text

@@ -64,5 +64,5 @@ def test_a_text_that_is_too_long_is_refused_or_cut_and_never_taken_in_pieces(scr
     assert model.translate([short, long], truncate=True) == ["Ja."] * 2
     assert seen[0] == short and len(seen) == 2 and long.startswith(seen[1]) and len(seen[1]) < len(long) / 2
     assert len(caplog.messages) == 1 and "line 2: only the first" in caplog.text
-    with pytest.raises(InputError, match="takes a long line in pieces"):
+    with pytest.raises(InputError, match="splits a long line itself"):
         untrained().translate([], truncate=True)

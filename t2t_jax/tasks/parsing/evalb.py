@@ -144,10 +144,10 @@ def evalb(
     """Scores trees by EVALB's rules.
 
     Args:
-        gold: The right trees: a file with one item a line or with trees of several lines, or a folder of .mrg files.
+        gold: The gold trees, as a file or a folder of .mrg files. A tree may take one line or several.
         test: The trees to score, in the same forms.
         params: EVALB's parameter file. By default the settings are those of COLLINS.prm.
-        encoding: That of files which are not Unicode.
+        encoding: The files' encoding, if it is not a Unicode one.
         gold_tags: Whether to score `test` with the parts of speech of `gold`.
 
     Returns:

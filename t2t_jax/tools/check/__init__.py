@@ -42,7 +42,7 @@ def check(config: Config | None = None, *, workdir: files.PathLike | None = None
 
     Args:
         config: The run to rehearse. By default it is `base_ende`, or on a CPU `multi30k`.
-        workdir: Where the checkpoint is written, and removed again. Several hosts need one that they share.
+        workdir: The folder for a temporary test checkpoint. With several hosts, they must all share it.
 
     Returns:
         `ok`; `checks`, each with a `name`, `ok` and a `detail`; `tokens_per_second`, `mfu`, `peak_memory_bytes`

@@ -36,7 +36,8 @@ def plan(
     Args:
         config: The run's settings.
         tpu: A slice, such as "v5e-8".
-        gpu: In place of `tpu`: "t4", "l4", "v100", "a100", "h100" or "rtx4090"; "h100-8" is eight cards.
+        gpu: A GPU, which you give instead of `tpu`: "t4", "l4", "v100", "a100", "h100" or "rtx4090"; "h100-8" is eight
+            cards.
         init_from: The model that the run would start from, whose shape it takes.
         hlo: A file for the text of the optimised program.
 

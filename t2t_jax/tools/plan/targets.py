@@ -88,7 +88,9 @@ class GpuMachine(NamedTuple):
 
     def require_compiler(self) -> None:
         if not any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
-            raise InputError("this needs the 'cuda' extra, but no GPU; in the checkout, run: pip install '.[cuda]'")
+            raise InputError(
+                "planning needs the 'cuda' extra", "in the checkout, run: pip install --editable '.[cuda]'"
+            )
 
     def environment(self) -> dict[str, str]:
         return COMPILE_ONLY

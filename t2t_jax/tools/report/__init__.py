@@ -37,11 +37,11 @@ def report(
     """Sets runs side by side, whether they have finished or not.
 
     Args:
-        workdirs: A work folder, a folder with work folders up to eight levels below it, or a list of either.
-        output: A file to write. One that ends in .md or .tex gets the tables, and one in .csv the runs' figures. One
-            in .html gets a page, which adds the settings in which the runs differ, curves and sample translations,
-            and needs the `plots` extra. Where we have measured a run of the same preset, its curves are drawn too.
-        metric: What runs with several seeds are compared by, as in `sweep`.
+        workdirs: A folder or a list of folders. Each is searched for work folders, up to eight levels deep.
+        output: A file to write. A .md or .tex file gets the tables, and a .csv file gets each run's numbers. An .html
+            file also shows the settings in which the runs differ, their curves and sample translations, and needs the
+            `plots` extra. Where we have measured a run of the same preset, its curves are drawn too.
+        metric: The metric for comparing runs with several seeds, as in `sweep`.
         table: 2, 3 or 4, for that table of the paper in its layout, in place of the table of all figures.
 
     Returns:
