@@ -18,11 +18,12 @@ import torch
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 import t2t_jax
+from benchmarks.summaries import passages
 from t2t_jax.base.clean import clean
 
 TOLERANCE, SAME_SHARE = 1e-3, 0.99
 BATCH = 20
-PASSAGE_WORDS, SAME_SUMMARIES = 400, 0.9
+SAME_SUMMARIES = 0.9
 
 
 class Peer:
@@ -56,13 +57,6 @@ class Peer:
     def summaries(self, passages: Sequence[str]) -> list[str]:
         outputs = self.model.generate(**self.inputs(passages), num_beams=1, do_sample=False)
         return self.tokenizer.batch_decode(outputs, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-
-
-def passages(lines: Sequence[str], count: int) -> Iterator[str]:
-    """Runs of consecutive lines, spread evenly over the file."""
-    for start in np.linspace(0, len(lines), count, endpoint=False, dtype=int):
-        words = np.cumsum([len(line.split()) for line in lines[start:]])
-        yield " ".join(" ".join(lines[start : start + 1 + words.searchsorted(PASSAGE_WORDS)]).split())
 
 
 def choose(pairs: list[tuple[str, str]], count: int) -> list[tuple[str, str]]:

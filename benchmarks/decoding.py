@@ -40,7 +40,7 @@ def _base() -> product.Translator:
     return product.Translator(config, MarianVocabulary(spm, spm, json.dumps(pieces).encode()), params)
 
 
-def _in(precision: Any, loaded: product.Translator) -> product.Translator:
+def in_precision(precision: Any, loaded: product.Translator) -> product.Translator:
     return product.Translator(loaded.config, loaded.vocabulary, loaded.params, precision=precision)
 
 
@@ -52,13 +52,17 @@ class Text(NamedTuple):
     references: list[str]
 
 
+def newstest_files(args: argparse.Namespace) -> list[str]:
+    """The sources and the references."""
+    test_set = "wmt14/full", args.langs
+    return args.newstest or [sacrebleu.get_source_file(*test_set), *sacrebleu.get_reference_files(*test_set)]
+
+
 def _text(work: str, args: argparse.Namespace) -> Text:
     if work == "decode_text":
         sources, _, references, *_ = map(list, zip(*Prepared(Path(args.model) / "data").examples("test"), strict=True))
         return Text(product.load(args.model), sources, references)
-    test_set = "wmt14/full", args.langs
-    files = args.newstest or [sacrebleu.get_source_file(*test_set), *sacrebleu.get_reference_files(*test_set)]
-    on_gpu = work == "gpu_decode"
+    files, on_gpu = newstest_files(args), work == "gpu_decode"
     sources, references = (list(read_lines(Path(file)))[:: args.every or (1 if on_gpu else 10)] for file in files)
     if on_gpu and args.gpu_model:
         return Text(product.load(args.gpu_model), sources, references)
@@ -77,7 +81,9 @@ def _round(text: Text, translate: Translate, **figures: Any) -> Round:
     return run
 
 
-def _ctranslate2(translator: product.Translator, many_batches: bool, precision: str = "float32") -> tuple[Any, str]:
+def ctranslate2_model(
+    translator: product.Translator, many_batches: bool, precision: str = "float32"
+) -> tuple[Any, str]:
     """With many batches it is fastest when each core takes one, and otherwise when all share the one."""
     import ctranslate2 as peer
 
@@ -94,7 +100,7 @@ def _prefixed(translator: product.Translator, lines: list[str]) -> list[str]:
 
 def ctranslate2_text(text: Text, work: str, beam_size: int = 4, precision: str = "float32") -> Callable[..., list[str]]:
     translator = text.translator
-    peer, folder = _ctranslate2(translator, many_batches=True, precision=precision)
+    peer, folder = ctranslate2_model(translator, many_batches=True, precision=precision)
     spm = sentencepiece.SentencePieceProcessor(f"{folder}/source.spm")
     options = {"beam_size": beam_size, "length_penalty": translator.config.decode.alpha}
     if work == "sample_t5":
@@ -150,7 +156,7 @@ def t2t_jax(work: str, args: argparse.Namespace, search: str = "fast", precision
         run = functools.partial(search_ids, base._network(fixed), fixed, [Request([*ids, 0]) for ids in FIXED])
         return lambda: {"tokens": sum(int(found.lengths[0]) for _, found in run())}
     text = _text(work, args)
-    translator = _in(precision, text.translator)
+    translator = in_precision(precision, text.translator)
 
     def score(lines: list[str]) -> list[str]:
         translator.score(lines, text.references)
@@ -189,7 +195,7 @@ ctranslate2_int8 = functools.partial(ctranslate2, precision="int8")
 
 
 def _ctranslate2_fixed() -> Round:
-    peer, sources = _ctranslate2(_base(), many_batches=False)[0], [list(map(str, ids)) for ids in FIXED]
+    peer, sources = ctranslate2_model(_base(), many_batches=False)[0], [list(map(str, ids)) for ids in FIXED]
     options = {"beam_size": 4, "min_decoding_length": 32, "max_decoding_length": 32}
     return lambda: {"tokens": sum(len(r.hypotheses[0]) for r in peer.translate_batch(sources, **options))}
 
@@ -198,7 +204,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a work folder with a test set")
     model = parser.parse_args().model
-    ours, examples = _in("float32", product.load(model)), Prepared(Path(model) / "data").examples("test")
+    ours, examples = in_precision("float32", product.load(model)), Prepared(Path(model) / "data").examples("test")
     sources = [example.source for example in examples]
     expected = np.array(ours.translate(sources, beam_size=1, split="long"))
     for name, peer in (("CTranslate2", ctranslate2_text), ("transformers", transformers_text)):

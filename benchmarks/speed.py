@@ -31,6 +31,7 @@ RACES = {
     ),
     "sample_t5": ("decoding", ("t2t_jax", "ctranslate2", "ctranslate2_int8", "transformers")),
     "score_t5": ("decoding", ("t2t_jax", "ctranslate2", "ctranslate2_int8")),
+    "summarise_bart": ("summaries", ("t2t_jax", "t2t_jax_int8", "ctranslate2", "ctranslate2_int8", "transformers")),
     "gpu_decode": ("decoding", ("t2t_jax", "t2t_jax_exact", "ctranslate2_float16", "ctranslate2_int8", "transformers")),
     "gpu_base": ("training", ("pytorch_expert", "t2t_jax", "t2t_jax_cudnn")),
     "gpu_base_fast": ("training", ("t2t_jax", "t2t_jax_cudnn")),
@@ -120,7 +121,7 @@ def describe(results: dict[str, Any]) -> str:
             line += f", {figures['matmul_share']:.0%} of the matmul rate" if "matmul_share" in figures else ""
             line += f", BLEU {figures['bleu']:.2f}" if "bleu" in figures else ""
             line += f", batches of {figures['batch_size']}" if "batch_size" in figures else ""
-            lines.append(f"{work:13}{name:20}{line}")
+            lines.append(f"{work:16}{name:20}{line}")
     lines += [f"{key}: {ratio:.2f}" for key, ratio in results["ratios"].items()]
     if "first_translation_seconds" in results:
         lines.append(f"first translation: {results['first_translation_seconds']:.1f} s")
@@ -139,6 +140,7 @@ def main() -> None:
     parser.add_argument("--data-dir", default=str(files.cache_folder() / "data"), help="where Multi30k is, or goes")
     parser.add_argument("--model", default="runs/multi30k", help="a Multi30k run, which is trained if it is not there")
     parser.add_argument("--t5", default="google-t5/t5-small", help="the checkpoint of decode_t5 and train_lora")
+    parser.add_argument("--bart", default="facebook/bart-large-cnn", help="the checkpoint of summarise_bart")
     parser.add_argument("--gpu-model", metavar="MODEL", help="a base model for gpu_decode, in place of that one")
     parser.add_argument("--batch-sizes", type=int, nargs="+", metavar="N", help="those that CTranslate2 tries")
     parser.add_argument("--langs", default="en-de", help="its languages")
