@@ -32,7 +32,7 @@ def choose_length(run: Run, params: Params, signals: Signals) -> dict[str, float
         chrf, ratio = figures["valid_chrf"], figures["valid_length_ratio"]
         # With m matches, chrF is 5m / (4 |reference| + |output|), and with β = 1 it is 2m / (|reference| + |output|).
         balanced = chrf * (4 + ratio) / 5 * 2 / (1 + ratio)
-        message = "decode.alpha=%g: valid length ratio %.2f, chrF %.2f, balanced chrF %.2f (which decides)"
+        message = "decode.alpha=%g: valid length ratio %.2f, chrF %.2f, balanced chrF %.2f"
         log.info(message, alpha, ratio, chrf, balanced)
         return balanced
 

@@ -167,8 +167,8 @@ class Monitor:
         share = f", of which {changing:,} are trained" if changing < parameters else ""
         log.info(
             f"{parameters:,} parameters{share}, computing in {config.model.dtype}; an update is "
-            f"{config.rows_per_update} rows, which each device takes in {layout.micro_batches} micro-batch(es) of "
-            f"{layout.micro_rows}"
+            f"{config.rows_per_update} row(s) of {config.data.row_lengths[1]} target tokens, which each device takes "
+            f"in {layout.micro_batches} micro-batch(es) of {layout.micro_rows} row(s)"
         )
         with (
             contextlib.closing(Metrics(self._run.work, self.progress.step)) as self.metrics,

@@ -53,7 +53,7 @@ class TpuSlice(NamedTuple):
 
     def require_compiler(self) -> None:
         if not importlib.util.find_spec("libtpu"):
-            raise InputError("this needs the 'tpu' extra, but no TPU; in the checkout, run: pip install '.[tpu]'")
+            raise InputError("planning needs the 'tpu' extra", "in the checkout, run: pip install '.[tpu]'")
 
     def environment(self) -> dict[str, str]:
         """What must be set before JAX loads, or libtpu asks the cloud's metadata server which machine it is on."""
@@ -88,9 +88,7 @@ class GpuMachine(NamedTuple):
 
     def require_compiler(self) -> None:
         if not any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
-            raise InputError(
-                "planning needs the 'cuda' extra", "in the checkout, run: pip install --editable '.[cuda]'"
-            )
+            raise InputError("planning needs the 'cuda' extra", "in the checkout, run: pip install '.[cuda]'")
 
     def environment(self) -> dict[str, str]:
         return COMPILE_ONLY
