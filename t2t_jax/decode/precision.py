@@ -28,6 +28,7 @@ from t2t_jax.model.transformer import Params, Transformer
 Precision = Literal["float32", "bfloat16", "float16", "int8"]
 WIDE = 512  # From this d_model on, a CPU's search spends most of its time in matrix products.
 FEW_ROWS = 96  # With more, the weights are worth rearranging, and transposing the result is not.
+WHOLE_TILES = 32, 64  # In bfloat16, any other number of rows is slow on the right side of a product.
 INT8_LIMIT = 127
 SOURCE_MEMORY = ["cross_attention", "key"], ["cross_attention", "value"]
 
@@ -105,9 +106,14 @@ def _rounded(rows: Any, dtype: Any) -> Matrix:
 
 def multiply(x: Float[Array, "... in"], matrix: Matrix) -> Float[Array, "... out"]:
     """xW in float32, with each row of x rounded as those of the matrix are."""
-    vectors = _rounded(x.reshape(-1, x.shape[-1]), matrix.rows.dtype.name)
-    y = _product(vectors, matrix) if len(vectors.rows) > FEW_ROWS else _product(matrix, vectors).T
-    return y.reshape(*x.shape[:-1], -1)
+    rows, dtype = x.reshape(-1, x.shape[-1]), matrix.rows.dtype.name
+    count = len(rows)
+    if count == 1 and dtype != "float32":  # XLA multiplies a single vector by a slow loop of its own.
+        rows = jnp.pad(rows, [(0, 1), (0, 0)])
+    vectors = _rounded(rows, dtype)
+    weights_go_left = count in WHOLE_TILES if dtype == "bfloat16" else count <= FEW_ROWS
+    y = _product(matrix, vectors).T if weights_go_left else _product(vectors, matrix)
+    return y[:count].reshape(*x.shape[:-1], -1)
 
 
 def _product(left: Matrix, right: Matrix) -> Float[Array, "left right"]:

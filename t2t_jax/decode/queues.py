@@ -113,6 +113,8 @@ class Planner(NamedTuple):
             pool = pool_for(length, indices)
             if pool.slots > 1:
                 indices += _take_fillers(waiting, lengths, [lengths[index] for index in indices], pool.slots * devices)
+            elif length <= SHORTEST_PACKED_ROW:
+                length, pool = SHORTEST_PACKED_ROW, self._shared_single_pool()
             queue = Queue(indices, length, pool, self._packed_shape(length, pool))
             launches = math.ceil(len(indices) / (queue.device_rows * devices))
             queues += [queue._replace(indices=indices[first::launches]) for first in range(launches)]
@@ -128,6 +130,12 @@ class Planner(NamedTuple):
         if sentences <= capacity.one_by_one and (length > SHORTEST_PACKED_ROW or of_all_lengths <= capacity.one_by_one):
             slots = 1
         return PoolShape(slots, max(1, slots // capacity.refills), cache_steps)
+
+    def _shared_single_pool(self) -> PoolShape:
+        """A sentence that is searched alone loses little to padding, so all short ones share one roomy program."""
+        length = SHORTEST_PACKED_ROW
+        roomy = min(self.search.longest_output(length, self.padded_prefix), 2 * length)
+        return PoolShape(slots=1, refill=1, cache_steps=max(roomy, self._cache_steps(length)))
 
     def _cache_steps(self, length: int) -> int:
         """Every step reads the whole cache, so it is sized for most outputs. A longer one is searched again."""

@@ -54,5 +54,5 @@ def describe(figures: dict[str, Any]) -> str:
     settings = Config.model_validate(figures["config"]).model_dump(mode="json", exclude_none=True)
     return (
         f"# {figures['parameters']:,} parameters\n"
-        f"# {figures['train_flops']:.2e} FLOPs to train, counting the matrix products\n\n{tomli_w.dumps(settings).rstrip()}"
+        f"# {figures['train_flops']:.2e} FLOPs of matrix products to train\n\n{tomli_w.dumps(settings).rstrip()}"
     )

@@ -55,6 +55,15 @@ def test_int8_rounds_each_row_by_its_own_scale(rows):
     assert (abs(error) <= 0.01 * np.outer(np.linalg.norm(x, axis=1), np.linalg.norm(kernel, axis=0))).all()
 
 
+@pytest.mark.parametrize("rows", [1, 4, 32, 48])
+@pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
+def test_every_form_of_a_product_gives_the_same_rows(dtype, rows):
+    x, table = np.float32(np.random.default_rng(0).normal(size=(2, 128, 16)))
+    matrix = precision.rounded_matrices({"embedding": {"table": table}}, dtype)["embedding"]
+    some, every = (jax.jit(precision.multiply)(each, matrix) for each in (x[:rows], x))
+    np.testing.assert_allclose(some, every[:rows], atol=1e-5)
+
+
 def test_a_sentence_that_overflows_float16_is_translated_in_float32(translator):
     params = jax.tree.map(np.array, translator.params)
     params["decoder_0"]["feed_forward"]["inner"]["bias"][0] = 1e6

@@ -137,7 +137,7 @@ def planner(capacity):
         ([40] * 50 + [20] * 300, 2, [(64, 48)] * 2 + [(32, 127)] * 2),
         ([40] * 50 + [20] * 90, 2, [(64, 70)] * 2),  # too few for a program of their own
         ([20] * 3000, 2, [(32, 750)] * 4),  # a queue holds 1,024
-        ([900, 20], 1, [(1024, 1), (32, 1)]),
+        ([900, 20], 1, [(1024, 1), (128, 1)]),  # short sentences that are searched alone all share one program
     ],
 )
 def test_workers_get_equal_work_in_few_queues(lengths, workers, expected):

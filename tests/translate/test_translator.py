@@ -68,7 +68,7 @@ def test_a_5000_token_line_is_translated_sentence_by_sentence_with_a_warning(tra
     assert len(translator.vocabulary.encode(lines)[1]) > 5000
     separately = translator.translate(SOURCES)
     assert translator.translate(lines, split="long") == [separately[0], " ".join(separately * 3), separately[1]]
-    assert "1 of 3 lines had more than the model's 32 tokens" in caplog.text and "pieces: line 2\n" in caplog.text
+    assert "1 of 3 lines had more than the model's 32 tokens" in caplog.text and "chunks: line 2\n" in caplog.text
 
 
 def test_a_line_over_1_mb_is_refused_with_its_number_and_the_limit(translator):
