@@ -62,6 +62,7 @@ def t2t_jax(work: str, args: Namespace, kernels: dict[str, Any] | None = None) -
     from t2t_jax.data.packing import Cursor, batches
     from t2t_jax.devices import parallel
     from t2t_jax.devices.hardware import memory_limit
+    from t2t_jax.training.launches import launches_ahead
     from t2t_jax.training.layout import choose_layout, settle_for_devices
     from t2t_jax.training.loss_scale import first_scale
     from t2t_jax.training.update import build_training
@@ -81,6 +82,7 @@ def t2t_jax(work: str, args: Namespace, kernels: dict[str, Any] | None = None) -
         for batch, _ in itertools.islice(ready, steps):
             state, sums, scale = training.step(state, parallel.from_hosts(batch, mesh), scale)
             counts.append(sums.tokens)
+            jax.block_until_ready(counts[: len(counts) - launches_ahead(device.platform)])  # as the training loop does
         jax.block_until_ready(state)
         figures = {"tokens": sum(map(float, counts)), "flops_per_token": _flops_per_token(config)}
         return figures | {"peak_device_mb": (device.memory_stats() or {}).get("peak_bytes_in_use", 0) >> 20}

@@ -27,6 +27,14 @@ Where the layout has several updates a launch, it takes `stack_batches`'s result
 """
 
 
+def launches_ahead(platform: str) -> int:
+    """How many launches the host sends before it reads the loss of an earlier one, so that the devices never wait.
+
+    A CPU gains nothing by that, and would hold the scratch memory of two updates.
+    """
+    return 0 if platform == "cpu" else 1
+
+
 def trace_update(training: Training, config: Config, mesh: Mesh, layout: Layout) -> jax.stages.Traced:
     """One step, traced from shapes alone. `train`, `check` and `plan` all compile this."""
     return training.step.trace(*_arguments(training, config, mesh, layout._replace(updates_a_launch=1)))

@@ -13,7 +13,7 @@ from t2t_jax.store.checkpoints import FROZEN, Checkpoint, Checkpoints, read_subs
 from t2t_jax.training.batches import device_batches
 from t2t_jax.training.divergence import Divergence
 from t2t_jax.training.frozen import first_state, trained_in
-from t2t_jax.training.launches import compile_update
+from t2t_jax.training.launches import compile_update, launches_ahead
 from t2t_jax.training.layout import layout_for_devices
 from t2t_jax.training.loss_scale import first_scale
 from t2t_jax.training.monitor import Launched, Monitor
@@ -93,12 +93,11 @@ def fit(run: Run, monitor: Monitor, store: TokenStore, checkpoint: Checkpoint | 
                     state, sums, scale = update(state, batches, scale)
                 in_flight.append(Launched(sums, scale, cursors))
 
-                # Losses are read one launch late, so that the devices never wait, unless they are needed right now.
                 validates = run.is_due(train.eval_every, step)
                 saves = run.is_due(train.checkpoint_every, step) or (validates and selection.is_on)
                 checks_signals = monitor.signals.are_due(step)
                 is_needed = validates or saves or checks_signals or monitor.needs_state_after(step)
-                while len(in_flight) > (0 if is_needed else 1):
+                while len(in_flight) > (0 if is_needed else launches_ahead(mesh.devices[0].platform)):
                     for outcome in monitor.wait_for(in_flight.popleft()):
                         monitor.record(outcome, state)
                         divergence.check_update(float(outcome.sums.nll) / max(1.0, float(outcome.sums.tokens)))

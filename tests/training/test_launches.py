@@ -27,6 +27,7 @@ def test_a_run_is_the_same_however_many_updates_a_launch_has(corpus, tmp_path, m
 
     counts, launched = [], loop.Launched
     monkeypatch.setattr(layout, "updates_a_launch", lambda *_: 3)
+    monkeypatch.setattr(loop, "launches_ahead", lambda _: 1)  # as on a GPU
     monkeypatch.setattr(loop, "Launched", lambda *fields: counts.append(len(fields[-1])) or launched(*fields))
     with pytest.raises(KeyboardInterrupt):
         t2t_jax.train(config, tmp_path / "several", test=False, callbacks=signal_before(6))
