@@ -66,11 +66,11 @@ def _compile(program: Program, settings: Hashable, structure: Any, types: tuple)
     def run(*leaves: Any) -> Any:
         return program(settings, *jax.tree.unflatten(structure, leaves))
 
-    run.__name__ = program.__name__  # for profiles
     if kept_traces.are_kept() and not network.is_custom:
         traced = functools.partial(export.export(jax.jit(run)), *shapes)
         kept = kept_traces.read_or_make(_trace_key(program, settings, network, rows), lambda: traced().serialize())
-        run = export.deserialize(kept).call
+        run = functools.partial(export.deserialize(kept).call)  # which, unlike a method, can be given a name
+    run.__name__ = program.__name__  # for profiles and the cache's files
     lowered = jax.jit(run, out_shardings=split).lower(*shapes)
     return lowered.compile(search_compiler_options(mesh.devices[0]))
 

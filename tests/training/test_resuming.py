@@ -287,7 +287,7 @@ def test_a_finished_run_keeps_its_test_outputs_and_scores_when_no_test_set_is_na
 def test_sources_that_are_too_long_draw_one_warning_in_a_whole_run(corpus, tmp_path, cli):
     long = write_corpus(tmp_path, [(" ".join([source] * 6), target) for source, target in demo_pairs("test")[:3]])
     log = cli(*tiny_command(corpus, tmp_path / "run", "train.eval_every=5"), "--valid", *long, "--test", *long).err
-    [warning] = [line for line in log.splitlines() if "pieces" in line and line.startswith("warning")]
+    [warning] = [line for line in log.splitlines() if "in chunks" in line and line.startswith("warning")]
     assert warning.endswith("3 in valid, 3 in test")
 
 
